@@ -18,7 +18,8 @@ from matplotlib.figure import Figure
 
 from catlass_templates import Chip, DType, Problem, candidates, chip_named
 from torch_npu_inductor import installation
-from torch_npu_inductor.simulator import ascendc, matmul_model, runtime
+from torch_npu_inductor.simulator import ascendc, runtime
+from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.toolchain import Kernel
 
 # Each chip, and the share of its cube's peak that is wanted.

@@ -12,7 +12,8 @@ import torch_npu_inductor
 from catlass_templates import Problem
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.inductor import switches
-from torch_npu_inductor.simulator import control, matmul_model
+from torch_npu_inductor.simulator import control
+from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.toolchain import deployment
 from torch_npu_inductor.tuning import identity
 

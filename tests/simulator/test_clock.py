@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from catlass_templates.chips import CHIPS
-from torch_npu_inductor.simulator import control, matmul_model, runtime
+from torch_npu_inductor.simulator import control, runtime
+from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock.matmul_model import Matmul
 from torch_npu_inductor.simulator.fit_matmul_model import missed_bytes
-from torch_npu_inductor.simulator.matmul_model import Matmul
 
 CHIP = runtime.chip()
 LAUNCH_US = {2201: 3, 3510: 2.3}[CHIP.arch.number]

@@ -5,8 +5,9 @@ import pytest
 
 from catlass_templates import chip_named
 from torch_npu_inductor.errors import BadSetting
-from torch_npu_inductor.simulator import fit_matmul_model, matmul_model
-from torch_npu_inductor.simulator.matmul_model import Coefficients, Matmul
+from torch_npu_inductor.simulator import fit_matmul_model
+from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul
 
 CHIP = chip_named("Ascend910B3")
 CARD = Coefficients(4000, 0.7, 0.6, 90, 3)

@@ -23,7 +23,7 @@ from torch_npu_inductor.cli.workbench import load_template, simulate_launch, sim
 
 if TYPE_CHECKING:
     from torch_npu_inductor.simulator.ascendc import Finding
-    from torch_npu_inductor.simulator.timeline import SourceLine
+    from torch_npu_inductor.simulator.clock.timeline import SourceLine
 
 # Smaller than a fractal, ragged, one row, one column, several tiles each way, and whole tiles.
 _SHAPES = ((1, 1, 1), (17, 33, 65), (1, 300, 130), (130, 1, 40), (290, 530, 600), (256, 256, 512))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch_npu_inductor.simulator.ascendc import KernelRun
-    from torch_npu_inductor.simulator.timeline import Span
+    from torch_npu_inductor.simulator.clock.timeline import Span
 
 # Below this share of the time, a pipe is not what holds the kernel back.
 _SATURATED = 0.7

@@ -14,7 +14,7 @@ from torch_npu_inductor import native_build
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.simulator import control, runtime
 from torch_npu_inductor.simulator.ascendc_build import kernel_recipe, library_recipe
-from torch_npu_inductor.simulator.timeline import SourceLine, Span, Timeline
+from torch_npu_inductor.simulator.clock.timeline import SourceLine, Span, Timeline
 
 __all__ = ["Finding", "KernelRun", "kernel_recipe", "load", "simulate"]
 

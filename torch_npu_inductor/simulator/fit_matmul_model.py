@@ -13,7 +13,7 @@ import typer
 
 from catlass_templates import Chip, chip_named
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.simulator.matmul_model import FITTED, Coefficients, Matmul, time_ns
+from torch_npu_inductor.simulator.clock.matmul_model import FITTED, Coefficients, Matmul, time_ns
 
 _ITEMSIZE = 2
 _FEWEST_ROWS = 12

@@ -36,7 +36,10 @@ def after_torch_npu() -> None:
         return
     import torch_npu
 
-    from torch_npu_inductor.simulator import control, matmul_model, registration, triton_backend
+    from torch_npu_inductor.simulator import control
+    from torch_npu_inductor.simulator.aten import registration
+    from torch_npu_inductor.simulator.clock import matmul_model
+    from torch_npu_inductor.simulator.triton import backend as triton_backend
 
     matmul_model.coefficients(runtime.chip())  # A bad refit is reported now, not from a task.
     control.apply_environment()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from catlass_templates import Architecture, KernelSource
 from torch_npu_inductor import installation, native_build
-from torch_npu_inductor.simulator import ascendc, matmul_model, runtime
+from torch_npu_inductor.simulator import ascendc, runtime
+from torch_npu_inductor.simulator.clock import matmul_model
 
 
 class HostCompiler:

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from torch_npu_inductor.simulator import (
+from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.aten import (
     attention,
     grouped_operators,
     quant_operators,
     special_operators,
-    tasks,
 )
-from torch_npu_inductor.simulator.operators import HostOperator
+from torch_npu_inductor.simulator.aten.operators import HostOperator
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 Kernel = Callable[..., Any]

@@ -9,7 +9,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from torch_npu_inductor.simulator import formats, operator_costs, randomness, tasks
+from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.aten import formats, randomness
+from torch_npu_inductor.simulator.clock import operator_costs
 from torch_npu_inductor.simulator.operands import CPU, Operand, find, replace
 
 Arguments = dict[str, Any]

@@ -45,7 +45,7 @@ class _Library:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        from torch_npu_inductor.simulator import triton_interpreter
+        from torch_npu_inductor.simulator.triton import interpreter as triton_interpreter
 
         if name not in self._functions:
             raise NotSimulated(f"Triton's {self._name}.{name} is not simulated. Run it on a card.")

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.simulator import matmul_model, operator_clock, runtime, tasks
+from torch_npu_inductor.simulator import runtime, tasks
+from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
-from torch_npu_inductor.simulator.operators import Arguments, operand_device, snapshot
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 INNER_LIMIT = 65535

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_npu_inductor.simulator import matmul_model, runtime, vector_work
+from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator.clock import matmul_model, vector_work
 
 Ranges = Sequence[tuple[int, int]]
 """The address and the bytes of all that a task reads or writes."""

@@ -13,10 +13,9 @@ import torch
 import torch_npu
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
-from torch_npu_inductor.simulator import matmul_model, operator_clock, runtime, tasks
-from torch_npu_inductor.simulator.operands import Operand
-from torch_npu_inductor.simulator.operators import snapshot
-from torch_npu_inductor.simulator.quant_operators import (
+from torch_npu_inductor.simulator import runtime, tasks
+from torch_npu_inductor.simulator.aten.operators import snapshot
+from torch_npu_inductor.simulator.aten.quant_operators import (
     INNER_LIMIT,
     Forbidden,
     VendorCall,
@@ -26,6 +25,8 @@ from torch_npu_inductor.simulator.quant_operators import (
     on_host,
     vendor_kernel,
 )
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
+from torch_npu_inductor.simulator.operands import Operand
 
 _ALONG_M, _ALONG_K = 0, 2
 _MOST_GROUPS = 1024

@@ -21,7 +21,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.simulator import runtime, vector_work
+from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator.clock import vector_work
 from torch_npu_inductor.simulator.operands import Operand
 
 if not hasattr(interpreter, "_LangPatchScope"):

@@ -8,7 +8,8 @@ import torch
 import torch_npu
 
 from catlass_templates.chips import ATLAS_A2
-from torch_npu_inductor.simulator import matmul_model, operator_clock, runtime, vector_work
+from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, vector_work
 from torch_npu_inductor.simulator.operands import Operand, find
 
 # The names of each matmul's two operands.

@@ -44,7 +44,7 @@ def _start_no_compile_workers(module: Any) -> None:
 
 @_changes("torch._inductor.runtime.triton_helpers")
 def _stand_in_for_triton_ascend(module: Any) -> None:
-    from torch_npu_inductor.simulator import triton_math
+    from torch_npu_inductor.simulator.triton import libdevice as triton_math
 
     module.set_driver_to_gpu = lambda: None
     module.libdevice = triton_math.LIBDEVICE
@@ -76,7 +76,7 @@ def _offer_no_triton_matmuls(module: Any) -> None:
 
 @_changes("torch_npu._inductor.runtime.triton_heuristics")
 def _interpret_kernels(module: Any) -> None:
-    from torch_npu_inductor.simulator import triton_kernels
+    from torch_npu_inductor.simulator.triton import kernels as triton_kernels
 
     module.cached_autotune = triton_kernels.with_first_config
     module.pointwise = module.reduction = triton_kernels.with_large_blocks

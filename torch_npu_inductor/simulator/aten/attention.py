@@ -8,9 +8,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from torch_npu_inductor.simulator import operator_clock, randomness, tasks
+from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.aten import randomness
+from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
+from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
-from torch_npu_inductor.simulator.operators import Arguments, operand_device, snapshot
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 _LAYOUTS = ("BNSD", "BSND", "BSH", "SBH")

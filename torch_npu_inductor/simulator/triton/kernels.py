@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch_npu._inductor.runtime.triton_heuristics import GridExprNpu
 
-from torch_npu_inductor.simulator import operator_clock, tasks, triton_interpreter
+from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
+from torch_npu_inductor.simulator.triton import interpreter as triton_interpreter
 
 # Whole tensors make the fastest blocks; this only bounds the interpreter's temporaries.
 _BLOCK_ELEMENTS = 1 << 20

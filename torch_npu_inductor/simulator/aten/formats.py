@@ -7,7 +7,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from torch_npu_inductor.simulator import operator_clock, tasks
+from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand
 from torch_npu_inductor.simulator.runtime import NotSimulated
 

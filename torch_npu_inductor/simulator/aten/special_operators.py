@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from torch_npu_inductor.simulator import formats, operator_clock, runtime, tasks
+from torch_npu_inductor.simulator import runtime, tasks
+from torch_npu_inductor.simulator.aten import formats
+from torch_npu_inductor.simulator.aten.operators import HostOperator
+from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand
-from torch_npu_inductor.simulator.operators import HostOperator
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]

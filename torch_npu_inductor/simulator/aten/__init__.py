@@ -1,0 +1,1 @@
+"""ATen's and torch_npu's operators on the simulated device."""

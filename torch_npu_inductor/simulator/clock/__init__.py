@@ -1,0 +1,1 @@
+"""How long operators and Triton kernels take, in simulated time."""
