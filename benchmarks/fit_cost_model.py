@@ -7,9 +7,9 @@ import numpy as np
 from model_matmuls import FOR_FITTING, sample, with_epilogues
 from sweeps import Timer, add_options, for_each_chip
 
-from catlass_templates import cost_model_fit
-from catlass_templates.cost_model import rates_of, tiling_of, times_us
-from catlass_templates.cost_model_work import count
+from catlass_templates.cost import fit as cost_model_fit
+from catlass_templates.cost.model import rates_of, tiling_of, times_us
+from catlass_templates.cost.work import count
 
 PROBLEMS = 110
 FUSED_PROBLEMS = 12

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from catlass_templates import DType, candidates
-from catlass_templates.cost_model import tiling_of
-from catlass_templates.cost_model_rates import FLOAT32_SLOWDOWN, PUBLISHED
+from catlass_templates.cost.model import tiling_of
+from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, PUBLISHED
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.simulator import ascendc, control

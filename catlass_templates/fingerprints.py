@@ -28,7 +28,7 @@ def fingerprint() -> str:
 
 @functools.cache
 def _own_code() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 
 
 def _parts(template: Template) -> Iterator[bytes]:

@@ -32,3 +32,12 @@ def why_not_operands(problem: Problem) -> str | None:
     if m > 1 and problem.out.row >= ROW_STRIDE_LIMIT:
         return "the output's row stride is 2^30 or more"
     return None
+
+
+def needs_epilogue(problem: Problem) -> bool:
+    """Whether it takes the vector cores. The cube cores can only add one contiguous row."""
+    if problem.bias is None or problem.beta == 0:
+        return problem.alpha != 1
+    one_row = problem.m == 1 or problem.bias.row == 0
+    contiguous = problem.n == 1 or problem.bias.column == 1
+    return not (problem.alpha == problem.beta == 1 and one_row and contiguous)

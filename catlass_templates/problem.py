@@ -1,37 +1,39 @@
 """A matmul as plain values, free of torch and Inductor."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal, NamedTuple
 
-from catlass_templates.epilogue_tree import Node
+from catlass_templates.dtypes import FLOAT_DTYPES, DType
+from catlass_templates.epilogue_tree import PRODUCT, Node
+
+__all__ = ["FLOAT_DTYPES", "DType", "Extra", "Format", "Output", "Problem", "Role", "Strides"]
 
 
-class DType(str, Enum):
-    """The element types that kernels are written for, under torch's names."""
-
-    FLOAT16 = "float16"
-    BFLOAT16 = "bfloat16"
-    FLOAT32 = "float32"
-    INT8 = "int8"
-    INT32 = "int32"
-    INT64 = "int64"
-
+class _Named(str, Enum):
     def __repr__(self) -> str:
-        return f"DType.{self.name}"  # Generated code evaluates it.
-
-    @functools.cached_property
-    def itemsize(self) -> int:
-        return int(self.value.lstrip("bfloatin")) // 8
-
-    @property
-    def cpp_name(self) -> str:
-        """The type's name in Ascend C."""
-        return {"float16": "half", "float32": "float"}.get(self.value, f"{self.value}_t")
+        return f"{type(self).__name__}.{self.name}"  # Generated code evaluates it.
 
 
-FLOAT_DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+class Format(_Named):
+    """How a matrix is stored. The strides of one in FRACTAL_NZ are those that torch shows."""
+
+    ND = "ND"
+    FRACTAL_NZ = "FRACTAL_NZ"
+
+
+class Role(_Named):
+    """What an extra is for."""
+
+    INPUT = "input"
+    """The epilogue reads it. It is broadcast to the output's shape."""
+    SCALE = "scale"
+    """Of each column of an int8 product."""
+    TOKEN_SCALE = "token scale"
+    """Of each row of an int8 product."""
+    GROUP_LIST = "group list"
+    WEIGHT = "weight"
+    """One more `b`, and so one more product."""
 
 
 class Strides(NamedTuple):
@@ -43,9 +45,20 @@ class Strides(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """An operand beyond `a`, `b` and `bias`: an epilogue's input, a scale, a list of groups."""
+    """An input beyond `a`, `b` and `bias`."""
 
     dtype: DType
+    strides: Strides
+    role: Role = Role.INPUT
+    format: Format = Format.ND
+
+
+class Output(NamedTuple):
+    """A result of `n` columns: the value of the epilogue's node `root`."""
+
+    root: Node
+    dtype: DType
+    n: int
     strides: Strides
 
 
@@ -53,13 +66,12 @@ class Extra(NamedTuple):
 class Problem:
     """`out[batch, m, n] = alpha * a[batch, m, k] @ b[batch, k, n] + beta * bias`.
 
-    `bias` is given as broadcast to the shape of `out`. `op` is the ATen operator's name. An
-    `epilogue` is applied to that sum, reading `extras`, which are broadcast as `bias` is.
-    `out_dtype` and `bias_dtype` are None where they are the operands' dtype.
+    `bias` is given as broadcast to the shape of `out`. `op` is the operator's name. An `epilogue`
+    is applied to that sum, and `more_outputs` are other values of the same graph. `dtype` is that
+    of `a`, and of each operand whose own dtype is None.
 
-    An int8 product's `extras` are its scale and any scale for each row of `a`. A grouped matmul
-    cuts the axis `grouped_along` into `batch` groups. Its first extra lists their ends or, with
-    `lists_sizes`, their sizes.
+    A grouped matmul cuts the axis `grouped_along` into `batch` groups. Its group list has their
+    ends or, with `lists_sizes`, their sizes.
     """
 
     op: str
@@ -81,12 +93,40 @@ class Problem:
     bias_dtype: DType | None = None
     grouped_along: Literal["m", "k"] | None = None
     lists_sizes: bool = False
+    b_dtype: DType | None = None
+    b_format: Format = Format.ND
+    more_outputs: tuple[Output, ...] = ()
+
+    def __post_init__(self) -> None:
+        # With no epilogue to read them, extras that name no role have the one of their place.
+        if self.extras and not self.is_fused and {x.role for x in self.extras} == {Role.INPUT}:
+            roles = [Role.GROUP_LIST] * bool(self.grouped_along)
+            roles += [Role.SCALE, Role.TOKEN_SCALE] * (self.dtype is DType.INT8)
+            named = [x._replace(role=role) for x, role in zip(self.extras, roles, strict=False)]
+            object.__setattr__(self, "extras", (*named, *self.extras[len(named) :]))
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.epilogue or self.more_outputs)
 
     @property
     def is_plain(self) -> bool:
         """Whether the formula above, in one floating-point dtype, is all there is to it."""
-        more = self.epilogue or self.extras or self.out_dtype
+        more = self.is_fused or self.extras or self.out_dtype or self.b_dtype
         return self.dtype in FLOAT_DTYPES and not more
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        first = Output(self.epilogue or PRODUCT, self.out_dtype or self.dtype, self.n, self.out)
+        return first, *self.more_outputs
+
+    def extra(self, role: Role) -> Extra | None:
+        """The first extra with that role."""
+        return next((extra for extra in self.extras if extra.role is role), None)
+
+    def in_plain_formats(self) -> "Problem":
+        extras = tuple(extra._replace(format=Format.ND) for extra in self.extras)
+        return replace(self, b_format=Format.ND, extras=extras)
 
     @classmethod
     def dense(

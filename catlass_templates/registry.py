@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 from catlass_templates.chips import Chip
 from catlass_templates.errors import BadTemplate
-from catlass_templates.fused import FusedTemplate
-from catlass_templates.matmul_space import MatmulTemplate
+from catlass_templates.families.dense_space import MatmulTemplate
+from catlass_templates.families.fused import FusedTemplate
+from catlass_templates.families.quant_grouped_space import QuantGroupedTemplate
 from catlass_templates.operands import why_not_operands
 from catlass_templates.problem import Problem
-from catlass_templates.quant_grouped_space import QuantGroupedTemplate
 from catlass_templates.template import KernelConfig, Template
 
 BUILT_IN: tuple[Template, ...] = (

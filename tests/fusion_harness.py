@@ -7,9 +7,9 @@ import torch
 from kernel_harness import Case, Stored, launch_cleanly
 
 from catlass_templates import Strides
+from catlass_templates.epilogue_steps import FIRST_CONSTANT, out_dtype
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.fused import FusedConfig
-from catlass_templates.fused_steps import FIRST_CONSTANT, out_dtype
+from catlass_templates.families.fused import FusedConfig
 from catlass_templates.problem import Extra
 from torch_npu_inductor.tuning import epilogues
 

@@ -8,7 +8,7 @@ from kernel_harness import in_fractals, loaded
 
 from catlass_templates import DType, MatmulConfig, Problem
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.fused import FusedConfig
+from catlass_templates.families.fused import FusedConfig
 from catlass_templates.problem import Extra
 from torch_npu_inductor.device import DeviceManager, DeviceMismatch
 from torch_npu_inductor.toolchain import Kernel, KernelRefused, LaunchError, arguments

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import torch_npu_inductor
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.fused import FusedConfig
+from catlass_templates.families.fused import FusedConfig
 from torch_npu_inductor.tuning import unfused
 from torch_npu_inductor.tuning.bench import LocalBench
 

@@ -20,7 +20,12 @@ from torch._inductor.utils import run_and_get_code
 
 import torch_npu_inductor
 from catlass_templates import DType
-from catlass_templates.quant_grouped import GROUPED_MATMUL, GROUPED_MM, QUANT_MATMUL, dense_problem
+from catlass_templates.families.quant_grouped import (
+    GROUPED_MATMUL,
+    GROUPED_MM,
+    QUANT_MATMUL,
+    dense_problem,
+)
 from torch_npu_inductor.tuning.vendor import operator_for
 from torch_npu_inductor.tuning.verify import Reference
 

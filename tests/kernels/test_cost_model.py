@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from catlass_templates import DType, MatmulConfig, Problem, candidates, chip_named
 from catlass_templates.chips import CHIPS
-from catlass_templates.cost_model import predict_us
+from catlass_templates.cost.model import predict_us
 from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from catlass_templates.problem import FLOAT_DTYPES
-from catlass_templates.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.simulator import control
 from torch_npu_inductor.tuning.entrants import CatlassEntrant

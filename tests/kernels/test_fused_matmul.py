@@ -14,8 +14,8 @@ from kernel_strategies import configs, problems
 
 from catlass_templates import DType, MatmulConfig, Problem, candidates
 from catlass_templates.epilogue_tree import BINARY, MOST_OPERATIONS, PRODUCT, UNARY, Node
-from catlass_templates.fused import FusedConfig
-from catlass_templates.matmul import needs_epilogue
+from catlass_templates.families.fused import FusedConfig
+from catlass_templates.operands import needs_epilogue
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor.toolchain import KernelRefused
 

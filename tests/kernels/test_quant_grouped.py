@@ -25,13 +25,13 @@ from quant_grouped_cases import (
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from catlass_templates import DType, MatmulConfig, candidates
-from catlass_templates.grouped_sizes import typical_group_sizes
-from catlass_templates.quant_grouped import (
+from catlass_templates.families.quant_grouped import (
     GROUPED_MATMUL,
     QUANT_MATMUL,
     QuantGroupedConfig,
     dense_problem,
 )
+from catlass_templates.grouped_sizes import typical_group_sizes
 from torch_npu_inductor import installation
 from torch_npu_inductor.tuning.operands import Tensors
 from torch_npu_inductor.tuning.quant_grouped import describe

@@ -12,8 +12,8 @@ from stub_templates import Listed, Named, unregister_all
 
 import catlass_templates
 from catlass_templates import Problem, candidates, chip_named
-from catlass_templates.cost_model import rates_of, tiling_of, times_us
-from catlass_templates.cost_model_work import count
+from catlass_templates.cost.model import rates_of, tiling_of, times_us
+from catlass_templates.cost.work import count
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from torch_npu_inductor.tuning.search import Search
 

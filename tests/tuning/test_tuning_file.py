@@ -18,7 +18,7 @@ from torch_npu_inductor.tuning.file_format import BadTuningFile
 from torch_npu_inductor.tuning.outcome import Outcome
 from torch_npu_inductor.tuning.tuning_file import TuningFile
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.json"
+FORMAT_1 = Path(__file__).parents[1] / "released" / "fixtures" / "format_1_small.json"
 HERE = {"chip": "Ascend910B1", "device": "card", "kernels": "abc"}
 PLAIN = Problem.dense(8, 16, 24)
 GATED = dataclasses.replace(

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 from catlass_templates import Chip, DType, KernelConfig, MatmulConfig, Problem, Strides
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.fused import FusedConfig
-from catlass_templates.matmul_space import MatmulTemplate
-from catlass_templates.problem import FLOAT_DTYPES, Extra
-from catlass_templates.quant_grouped import (
+from catlass_templates.families.dense_space import MatmulTemplate
+from catlass_templates.families.fused import FusedConfig
+from catlass_templates.families.quant_grouped import (
     GROUPED_MATMUL,
     GROUPED_MM,
     QUANT_MATMUL,
     QuantGroupedConfig,
     dense_problem,
 )
+from catlass_templates.problem import FLOAT_DTYPES, Extra
 
 # No side is a multiple of a fractal, and some cores get several tiles.
 _M, _N, _K = 1000, 776, 520

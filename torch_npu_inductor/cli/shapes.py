@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from catlass_templates import DType, Problem, quant_grouped
-from catlass_templates.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL
+from catlass_templates import DType, Problem
+from catlass_templates.families import quant_grouped
+from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.tuning import file_format
 

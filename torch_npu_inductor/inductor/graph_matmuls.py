@@ -22,7 +22,7 @@ _ATTRIBUTE = "npu_inductor_matmuls"
 _IMPORTS = (
     "from catlass_templates import KernelSource",
     "from catlass_templates.epilogue_tree import Node",
-    "from catlass_templates.problem import DType, Extra, Problem, Strides",
+    "from catlass_templates.problem import DType, Extra, Format, Problem, Role, Strides",
     f"from {compiled.__package__} import compiled as npu_inductor",
 )
 

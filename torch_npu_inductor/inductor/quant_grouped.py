@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
 from catlass_templates import DType
-from catlass_templates.quant_grouped import GROUPED_MATMUL, GROUPED_MM, QUANT_MATMUL
+from catlass_templates.families.quant_grouped import GROUPED_MATMUL, GROUPED_MM, QUANT_MATMUL
 from torch_npu_inductor.inductor import switches
 from torch_npu_inductor.inductor.graph_matmuls import GraphMatmuls
 from torch_npu_inductor.inductor.hints import dtype_name, hints, in_memory

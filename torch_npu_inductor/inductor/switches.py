@@ -10,7 +10,7 @@ from torch._inductor import config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from catlass_templates import Problem
-from catlass_templates.quant_grouped import GROUPED_MATMUL, GROUPED_MM
+from catlass_templates.families.quant_grouped import GROUPED_MATMUL, GROUPED_MM
 from torch_npu_inductor import settings
 from torch_npu_inductor.tuning.contest import Isolation
 from torch_npu_inductor.tuning.lineup import Offer

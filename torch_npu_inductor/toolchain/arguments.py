@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from catlass_templates.matmul import round_up
 from catlass_templates.template import MAX_PARAMETERS
+from catlass_templates.tiling import round_up
 from torch_npu_inductor.errors import Error
 
 MAX_EXTRAS = 4

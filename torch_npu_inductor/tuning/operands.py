@@ -125,7 +125,7 @@ class Operands:
             matrix(m, k, problem.a, problem.dtype),
             matrix(k, n, problem.b, problem.dtype),
             None if problem.bias is None else broadcast(problem.dtype, problem.bias),
-            tuple(broadcast(*extra) for extra in problem.extras),
+            tuple(broadcast(*extra[:2]) for extra in problem.extras),
             math.hypot(problem.alpha, 0.0 if problem.bias is None else problem.beta / 2),
         )
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType, Problem, Strides
+from catlass_templates.families.quant_grouped import GROUPED_MM, QUANT_MATMUL, scales_of
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Extra
-from catlass_templates.quant_grouped import GROUPED_MM, QUANT_MATMUL, scales_of
 from torch_npu_inductor.tuning.operands import Fenced, Operands, Tensors, torch_dtype
 
 _INT8_BOUND = 128
@@ -77,7 +77,7 @@ class QuantGroupedOperator:
 
         extras: list[Fenced] = [_GroupList(problem, device)] if along else []
         if quantised:
-            (dtype, strides), *for_tokens = scales_of(problem)
+            (dtype, strides, *_), *for_tokens = scales_of(problem)
             extras.append(row(dtype, strides, 3**0.5 / typical_sum, n if strides.column else 1))
             extras += [Fenced((m,), (x.strides.row,), x.dtype, device, 3**0.5) for x in for_tokens]
         bias_dtype = problem.bias_dtype or problem.dtype
@@ -156,7 +156,7 @@ class _GroupList(Fenced):
     """It has its values from the start, since they decide the time even if nothing is verified."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        dtype, strides = problem.extras[0]
+        dtype, strides, *_ = problem.extras[0]
         super().__init__((problem.batch,), (strides.column or 1,), dtype, device)
         length = problem.k if problem.grouped_along == "k" else problem.m
         sizes = torch.tensor(typical_group_sizes(length, problem.batch))

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import catlass_templates
 from catlass_templates import Chip, KernelConfig, Problem
-from catlass_templates.cost_model import tiling_of
-from catlass_templates.cost_model_doubt import Doubt
+from catlass_templates.cost.doubt import Doubt
+from catlass_templates.cost.model import tiling_of
 from catlass_templates.registry import BUILT_IN
 
 USUAL_CANDIDATES = 6

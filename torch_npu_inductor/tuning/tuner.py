@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from catlass_templates import Problem
-from catlass_templates.fused import unfused
+from catlass_templates.families.fused import unfused
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error, SetupError

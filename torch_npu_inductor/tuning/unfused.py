@@ -10,7 +10,7 @@ import torch
 
 from catlass_templates import Problem
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.fused import unfused
+from catlass_templates.families.fused import unfused
 from torch_npu_inductor.tuning import epilogues
 from torch_npu_inductor.tuning.entrants import Entrant, Launch
 from torch_npu_inductor.tuning.operands import Tensors, torch_dtype

@@ -5,7 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from catlass_templates import Problem, quant_grouped
+from catlass_templates import Problem
+from catlass_templates.families import quant_grouped
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.tuning import epilogues
 from torch_npu_inductor.tuning.operands import Operands, Tensors

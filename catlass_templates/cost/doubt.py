@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost_model import rates_of, times_us
-from catlass_templates.cost_model_rates import Rates
-from catlass_templates.cost_model_work import Array, count
-from catlass_templates.matmul import MatmulConfig
+from catlass_templates.cost.model import rates_of, times_us
+from catlass_templates.cost.rates import Rates
+from catlass_templates.cost.work import Array, count
 from catlass_templates.problem import Problem
+from catlass_templates.tiling import Tiling
 
 _DRAWS = 256
 # These are standard deviations of logarithms.
@@ -17,7 +17,7 @@ _RATE_ERROR = 0.15
 _LEVEL_ERROR = 0.5  # Shared by all configs, so it moves no ranking.
 _NOISE = 0.003
 # What the formulas leave out is much the same for configs that have one of these in common.
-_TRAITS: tuple[tuple[float, Callable[[MatmulConfig], Hashable]], ...] = (
+_TRAITS: tuple[tuple[float, Callable[[Tiling], Hashable]], ...] = (
     (0.02, lambda c: (c.m, c.n)),
     (0.01, lambda c: (c.k, c.stages)),
     (0.03, lambda c: (c.splits > 1, c.stream, c.a_slots > 0, c.b_slots > 0, c.matrices > 1)),
@@ -30,7 +30,7 @@ _TRAITS: tuple[tuple[float, Callable[[MatmulConfig], Hashable]], ...] = (
 class Doubt:
     """Seeded draws of the times that the configs might have. Configs go by their index."""
 
-    def __init__(self, tilings: Sequence[MatmulConfig], problem: Problem, chip: Chip) -> None:
+    def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
         random = np.random.RandomState(0)  # Unlike a Generator, the same in every release.
         work, rates = count(tilings, problem, chip), rates_of(chip)
         self.predicted_us = times_us(work, chip, rates)

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Literal
 
 from catlass_templates.chips import Chip
-from catlass_templates.estimate import ceil_div, ranked
+from catlass_templates.cost.model import ranked
+from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
+from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
-from catlass_templates.matmul import FRACTAL, MAX_STAGES, MatmulConfig
 from catlass_templates.problem import Problem
-from catlass_templates.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.template import Template
+from catlass_templates.tiling import FRACTAL, ceil_div
 
 _HEIGHTS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256, 384, 512)

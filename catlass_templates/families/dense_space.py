@@ -5,22 +5,19 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from catlass_templates.chips import Chip
-from catlass_templates.estimate import ceil_div, ranked
-from catlass_templates.matmul import (
-    FRACTAL,
+from catlass_templates.cost.model import ranked
+from catlass_templates.families.dense import (
     MAX_MATRICES,
     MAX_SIDE,
     MAX_SLOTS,
     MAX_SPLITS,
     MAX_STAGES,
     MatmulConfig,
-    evened,
-    needs_epilogue,
-    round_up,
 )
-from catlass_templates.operands import is_transposed, why_not_operands
+from catlass_templates.operands import is_transposed, needs_epilogue, why_not_operands
 from catlass_templates.problem import Problem, Strides
 from catlass_templates.template import Template
+from catlass_templates.tiling import FRACTAL, ceil_div, evened, round_up
 
 _SIDES = (16, 32, 64, 128, 256, 512)
 _ROW_BYTES = (256, 512, 1024, 2048, 4096)  # Of an L1 tile along k.

@@ -4,9 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from catlass_templates.chips import Chip
-from catlass_templates.matmul import FRACTAL, MatmulConfig
-from catlass_templates.problem import DType, Extra, Problem, Strides
+from catlass_templates.families.dense import MatmulConfig
+from catlass_templates.problem import DType, Extra, Problem, Role, Strides
 from catlass_templates.template import KernelConfig, KernelSource
+from catlass_templates.tiling import FRACTAL
 
 QUANT_MATMUL, GROUPED_MATMUL, GROUPED_MM = "npu_quant_matmul", "npu_grouped_matmul", "_grouped_mm"
 OPS = (QUANT_MATMUL, GROUPED_MATMUL, GROUPED_MM)
@@ -21,7 +22,7 @@ def tile_step(dtype: DType) -> int:
 
 
 def scales_of(problem: Problem) -> tuple[Extra, ...]:
-    return problem.extras[1:] if problem.grouped_along else problem.extras
+    return tuple(x for x in problem.extras if x.role in (Role.SCALE, Role.TOKEN_SCALE))
 
 
 def dense_problem(
@@ -33,18 +34,19 @@ def dense_problem(
     means groups along k.
     """
     problem = Problem.dense(m, n, k, dtype, layout, op, groups)
-    scales, b, out = (Extra(DType.FLOAT32, Strides(0, 0, 1)),), problem.b, problem.out
+    scales, b, out = (Extra(DType.FLOAT32, Strides(0, 0, 1), Role.SCALE),), problem.b, problem.out
     if op != QUANT_MATMUL:
-        listed = Extra(DType.INT32 if op == GROUPED_MM else DType.INT64, Strides(0, 0, 1))
+        integer = DType.INT32 if op == GROUPED_MM else DType.INT64
+        listed = Extra(integer, Strides(0, 0, 1), Role.GROUP_LIST)
         problem = dataclasses.replace(problem, extras=(listed,))
-        scales = (Extra(DType.BFLOAT16, Strides(n, 0, 1)),)
+        scales = (Extra(DType.BFLOAT16, Strides(n, 0, 1), Role.SCALE),)
         if layout[0] == "T":
             problem = dataclasses.replace(problem, grouped_along="k", out=out._replace(batch=m * n))
         else:
             problem = dataclasses.replace(problem, grouped_along="m", b=b._replace(batch=k * n))
     if dtype is not DType.INT8:
         return problem
-    extras = *problem.extras, *scales, Extra(DType.FLOAT32, Strides(0, 1, 0))
+    extras = *problem.extras, *scales, Extra(DType.FLOAT32, Strides(0, 1, 0), Role.TOKEN_SCALE)
     return dataclasses.replace(problem, extras=extras, out_dtype=DType.BFLOAT16)
 
 

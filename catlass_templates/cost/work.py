@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost_model_rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
-from catlass_templates.fused_steps import out_dtype, vector_cycles
+from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
+from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
-from catlass_templates.matmul import FRACTAL, MatmulConfig, needs_epilogue
-from catlass_templates.operands import adds_bias, is_transposed
+from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
 from catlass_templates.problem import DType, Problem, Strides
+from catlass_templates.tiling import FRACTAL, Tiling
 
 Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs.
 LINE_BYTES = 512
@@ -97,7 +97,7 @@ class Work(NamedTuple):
     reduce: VectorWork
 
 
-def count(tilings: Sequence[MatmulConfig], problem: Problem, chip: Chip) -> Work:
+def count(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Work:
     return _Counter(tilings, problem, chip).work()
 
 
@@ -125,7 +125,7 @@ def _requests(length: Array, step: Array, pitch: Array) -> Array:
 
 
 class _Counter:
-    def __init__(self, tilings: Sequence[MatmulConfig], problem: Problem, chip: Chip) -> None:
+    def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
         self.problem, self.chip, self.cores = problem, chip, chip.cube_cores
         self.size, self.out_size = problem.dtype.itemsize, out_dtype(problem).itemsize
         fields = np.array([_FIELDS(tiling) for tiling in tilings], dtype=float).T

@@ -2,26 +2,36 @@
 
 import functools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost_model_fit import FITTED
-from catlass_templates.cost_model_rates import PUBLISHED, VECTOR_LANES, Rates
-from catlass_templates.cost_model_work import Array, Copy, VectorWork, Work, count
-from catlass_templates.matmul import MatmulConfig
+from catlass_templates.cost.fit import FITTED
+from catlass_templates.cost.rates import PUBLISHED, VECTOR_LANES, Rates
+from catlass_templates.cost.work import Array, Copy, VectorWork, Work, count
 from catlass_templates.problem import Problem
 from catlass_templates.template import KernelConfig
+from catlass_templates.tiling import Tiling
+
+AnyTiling = TypeVar("AnyTiling", bound=Tiling)
 
 
-def tiling_of(config: KernelConfig) -> MatmulConfig | None:
+def tiling_of(config: KernelConfig) -> Tiling | None:
     """What the model knows a built-in config by."""
     tiling = getattr(config, "tiling", config)
-    return tiling if isinstance(tiling, MatmulConfig) else None
+    return tiling if isinstance(tiling, Tiling) else None
 
 
-def predict_us(tilings: Sequence[MatmulConfig], problem: Problem, chip: Chip) -> Array:
+def predict_us(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Array:
     return times_us(count(tilings, problem, chip), chip, rates_of(chip))
+
+
+def ranked(tilings: Sequence[AnyTiling], problem: Problem, chip: Chip) -> list[AnyTiling]:
+    """Fastest first. `problem` is the whole of it, with any epilogue, scales or groups."""
+    if not tilings:
+        return []
+    return [tilings[i] for i in predict_us(tilings, problem, chip).argsort(kind="stable").tolist()]
 
 
 def rates_of(chip: Chip) -> Rates:

@@ -4,12 +4,12 @@ import functools
 from dataclasses import dataclass, replace
 
 from catlass_templates.chips import Chip
+from catlass_templates.cost.model import ranked
+from catlass_templates.epilogue_steps import FIRST_CONSTANT, Program, out_dtype, simplified
 from catlass_templates.epilogue_tree import MOST_EXTRAS, MOST_OPERATIONS, PRODUCT
-from catlass_templates.estimate import ranked
-from catlass_templates.fused_steps import FIRST_CONSTANT, Program, out_dtype, simplified
-from catlass_templates.matmul import MatmulConfig, needs_epilogue
-from catlass_templates.matmul_space import space
-from catlass_templates.operands import why_not_operands
+from catlass_templates.families.dense import MatmulConfig
+from catlass_templates.families.dense_space import space
+from catlass_templates.operands import needs_epilogue, why_not_operands
 from catlass_templates.problem import FLOAT_DTYPES, DType, Problem
 from catlass_templates.template import KernelConfig, KernelSource, Template
 

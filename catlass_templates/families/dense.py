@@ -2,16 +2,20 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal
 
-from catlass_templates import estimate
 from catlass_templates.chips import Architecture, Chip
-from catlass_templates.estimate import ceil_div
-from catlass_templates.operands import ROW_STRIDE_LIMIT, adds_bias, is_transposed, why_not_operands
+from catlass_templates.cost.model import predict_us
+from catlass_templates.operands import (
+    ROW_STRIDE_LIMIT,
+    adds_bias,
+    is_transposed,
+    needs_epilogue,
+    why_not_operands,
+)
 from catlass_templates.problem import DType, Problem
 from catlass_templates.template import KernelConfig, KernelSource
+from catlass_templates.tiling import FRACTAL, Tiling, ceil_div, evened, round_up
 
-FRACTAL = 16
 MAX_SIDE = 4096
 MAX_STAGES = 4
 MAX_SPLITS = 16
@@ -26,19 +30,6 @@ _BOUNDS = (
     ("matrices", 1, MAX_MATRICES),
 )
 
-_SOURCE = """\
-#include "kernels/{{ header }}"
-{% if repacked %}
-#include "kernels/repacked.h"
-{% endif %}
-
-using Kernel = npu_inductor::{{ kernel }}<{{ element }}>;
-{% if repacked %}
-NPU_INDUCTOR_EXPORT(npu_inductor::Repacked<{{ element }}, Kernel>)
-{% else %}
-NPU_INDUCTOR_EXPORT(Kernel)
-{% endif %}
-"""
 _HEADERS = {
     "CubeMatmul": "cube_matmul.h",
     "ScaledMatmul": "scaled_matmul.h",
@@ -48,32 +39,8 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class MatmulConfig(KernelConfig):
-    """Tiles of m × n, taken through L1 `k` deep in `stages` buffers, and through L0 `l0_k` deep.
-
-    The cores walk bands of tiles that are `group` thick `along` m or n.
-    """
-
-    m: int
-    n: int
-    k: int
-    l0_k: int
-    stages: int = 2
-    group: int = 3
-    along: Literal["m", "n"] = "m"
-    splits: int = 1
-    """That many ranges of k are summed apart, and then added."""
-    stream: bool = False
-    """Stream-K: all cores share the tiles of the last wave, each taking a range of k."""
-    a_slots: int = 0
-    """Unless 0, `a` stays resident in L1, in this many tiles. Make it a multiple of the steps."""
-    b_slots: int = 0
-    matrices: int = 1
-    """How many matrices of a batch one step loads, if each fits a tile."""
-    repack: Literal["", "a", "b", "ab"] = ""
-    """The operands that are first copied into FRACTAL_NZ."""
-    stagger: bool = False
-    """Cores that share a tile start at different k, and so take turns to fetch it from HBM."""
+class MatmulConfig(Tiling, KernelConfig):
+    """A tiling of the kernels for one floating-point dtype."""
 
     @property
     def name(self) -> str:
@@ -120,7 +87,7 @@ class MatmulConfig(KernelConfig):
         options |= self.stagger << 3
         return KernelSource(
             self.name,
-            _render(kernel, problem.dtype, bool(self.repack)),
+            _text(kernel, problem.dtype, bool(self.repack)),
             cores="cube" if kernel == "CubeMatmul" and not self.repack else "mixed",
             # As `Tiling` in scheduler.h reads them.
             parameters=(
@@ -131,7 +98,7 @@ class MatmulConfig(KernelConfig):
         )
 
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
-        return estimate.predicted_us(self, problem, chip)
+        return float(predict_us([self], problem, chip)[0])
 
     def l1_bytes(self, problem: Problem, arch: Architecture) -> int:
         """As l1_plan.h lays it out."""
@@ -175,28 +142,11 @@ class MatmulConfig(KernelConfig):
         return None
 
 
-def round_up(size: int, step: int = FRACTAL) -> int:
-    return ceil_div(size, step) * step
-
-
-def evened(size: int, side: int, beside: int, cores: int) -> int:
-    """The shortest side for which `beside` strips of tiles take no more waves than with `side`."""
-    return round_up(ceil_div(size, round_up(beside * ceil_div(size, side), cores) // beside))
-
-
-def needs_epilogue(problem: Problem) -> bool:
-    """Whether it takes the vector cores. The cube cores can only add one contiguous row."""
-    if problem.bias is None or problem.beta == 0:
-        return problem.alpha != 1
-    one_row = problem.m == 1 or problem.bias.row == 0
-    contiguous = problem.n == 1 or problem.bias.column == 1
-    return not (problem.alpha == problem.beta == 1 and one_row and contiguous)
-
-
 @functools.cache
-def _render(kernel: str, dtype: DType, repacked: bool) -> str:
-    import jinja2  # Slow to import, and a process that replays generated code never needs it.
-
-    return jinja2.Template(_SOURCE, trim_blocks=True).render(
-        header=_HEADERS[kernel], kernel=kernel, element=dtype.cpp_name, repacked=repacked
-    )
+def _text(kernel: str, dtype: DType, repacked: bool) -> str:
+    headers = [_HEADERS[kernel], *["repacked.h"] * repacked]
+    exported = f"npu_inductor::{kernel}<{dtype.cpp_name}>"
+    if repacked:
+        exported = f"npu_inductor::Repacked<{dtype.cpp_name}, {exported}>"
+    includes = "".join(f'#include "kernels/{header}"\n' for header in headers)
+    return f"{includes}\nNPU_INDUCTOR_EXPORT({exported})\n"

@@ -1,0 +1,1 @@
+"""The cost model. It orders candidates, and measurement decides."""
