@@ -118,12 +118,12 @@ def test_a_graph_replays_on_new_inputs(device):
     graph, before = torch.npu.NPUGraph(), control.counters(device)
     with torch.npu.device(device), torch.npu.graph(graph, stream=torch.npu.Stream()):
         y = x @ x + 1
-    assert "aten::mm" not in (control.counters(device) - before).launches
+    assert "aten::matmul" not in (control.counters(device) - before).launches
     for value in 2, 3:
         x.fill_(value)
         graph.replay()
         assert y.unique().tolist() == [4 * value**2 + 1]
-    assert (control.counters(device) - before).launches["aten::mm"] == 2
+    assert (control.counters(device) - before).launches["aten::matmul"] == 2
     assert torch.npu.current_device() == 0
 
 

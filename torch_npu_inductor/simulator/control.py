@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:  # Importing torch starts the simulator, which needs all of th
 FAULTS_VARIABLE = "NPU_INDUCTOR_SIM_FAULTS"
 _TIMING_ONLY_VARIABLE = "_NPU_INDUCTOR_SIM_TIMING_ONLY"
 _REPORT = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
+_REPORT_BLOCKS = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_int64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +62,19 @@ class Counters:
     """Simulated time spent in tasks."""
     allocated_bytes: int
     """Memory that the runtime has handed out and not got back."""
+    launches_by_blocks: dict[int, int] = dataclasses.field(default_factory=dict)
+    """Executions of Ascend C kernels, by the number of blocks that they launched."""
+
+    @property
+    def most_blocks(self) -> int:
+        return max(self.launches_by_blocks, default=0)
 
     def __sub__(self, earlier: "Counters") -> "Counters":
-        launches = {name: n - earlier.launches.get(name, 0) for name, n in self.launches.items()}
         return Counters(
-            {name: n for name, n in launches.items() if n},
+            dict(Counter(self.launches) - Counter(earlier.launches)),
             self.busy_us - earlier.busy_us,
             self.allocated_bytes - earlier.allocated_bytes,
+            dict(Counter(self.launches_by_blocks) - Counter(earlier.launches_by_blocks)),
         )
 
 
@@ -110,12 +118,14 @@ def counters(device: "torch.device | str | int" = 0) -> Counters:
     _drain_task_queues()
     launches: dict[str, int] = {}
     report = _REPORT(lambda name, count: launches.update({name.decode(): count}))
+    by_blocks: dict[int, int] = {}
+    report_blocks = _REPORT_BLOCKS(by_blocks.__setitem__)
     busy_ns, allocated = ctypes.c_int64(), ctypes.c_int64()
     found = runtime.load().npuSimReadCounters(
-        _index(device), report, ctypes.byref(busy_ns), ctypes.byref(allocated)
+        _index(device), report, report_blocks, ctypes.byref(busy_ns), ctypes.byref(allocated)
     )
     runtime.check(not found)
-    return Counters(launches, busy_ns.value / 1e3, allocated.value)
+    return Counters(launches, busy_ns.value / 1e3, allocated.value, by_blocks)
 
 
 def clear_error(device: "torch.device | str | int" = 0) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_npu_inductor.compat import dispatcher
+
 CPU = torch.device("cpu")
 
 
@@ -45,10 +47,10 @@ class Operand:
         span = self.span_bytes
         if span == 0:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
-        storage = torch._C._construct_storage_from_data_pointer(self.address, CPU, span)
+        storage = dispatcher.storage_at(self.address, CPU, span)
         tensor = torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.strides)
         tensor = tensor.conj() if self.conjugated else tensor
-        return tensor._neg_view() if self.negated else tensor
+        return dispatcher.negated_view(tensor) if self.negated else tensor
 
     def write(self, value: torch.Tensor) -> None:
         """Stores `value`, unless it is already in place."""

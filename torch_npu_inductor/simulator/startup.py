@@ -3,14 +3,13 @@
 import os
 import sys
 
-from _torch_npu_inductor_hook import after_import
 from torch_npu_inductor import installation
+from torch_npu_inductor.compat import without_cann
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.simulator import runtime
 
 # Children inherit this, so a job says it once, not once for each worker.
 _ANNOUNCED = "_NPU_INDUCTOR_SIM_ANNOUNCED"
-_CANN_CHECK = "torch_npu._init.registry.registry_manager"
 
 
 def before_torch_npu() -> None:
@@ -19,10 +18,7 @@ def before_torch_npu() -> None:
         raise SetupError(problem)
     if installation.is_simulated():
         runtime.load()
-        # That check prints to stdout that CANN is missing.
-        after_import(
-            _CANN_CHECK, lambda: setattr(sys.modules[_CANN_CHECK], "_cann_package_check", bool)
-        )
+        without_cann.skip_package_check()
     elif not installation.cann_runtime_loads():
         raise SetupError(
             f"CANN's libascendcl.so does not load. {_remedy()} "
@@ -34,8 +30,7 @@ def after_torch_npu() -> None:
     """Puts operators on the simulated device. No device is initialised."""
     if not installation.is_simulated():
         return
-    import torch_npu
-
+    from torch_npu_inductor.compat import dispatcher
     from torch_npu_inductor.simulator import control
     from torch_npu_inductor.simulator.aten import registration
     from torch_npu_inductor.simulator.clock import matmul_model
@@ -45,7 +40,7 @@ def after_torch_npu() -> None:
     control.apply_environment()
     registration.register_operators()
     triton_backend.install()
-    torch_npu.npu._lazy_call(_announce)
+    dispatcher.when_device_starts(_announce)
 
 
 def _remedy() -> str:

@@ -1,19 +1,16 @@
 """Queues Python functions on the simulated device's streams."""
 
-import contextlib
 import ctypes
 import gc
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-import torch
 import torch_npu
 
+from torch_npu_inductor.compat import dispatcher
+from torch_npu_inductor.compat.dispatcher import hidden_from_dynamo, plain_torch
 from torch_npu_inductor.simulator import control, runtime
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Key = torch._C.DispatchKey
 
 
 class Run(ctypes.Structure):
@@ -46,29 +43,6 @@ class _Task(ctypes.Structure):
 _bodies: dict[int, Body] = {}
 _calmed: set[int] = set()
 _numbers = itertools.count()
-_PLAIN_INCLUDED = torch._C.DispatchKeySet(_Key.BackendSelect)
-_PLAIN_EXCLUDED = torch._C.DispatchKeySet(_Key.Python)
-for _key in (_Key.PythonTLSSnapshot, _Key.ADInplaceOrView, _Key.AutocastCPU):
-    _PLAIN_EXCLUDED = _PLAIN_EXCLUDED.add(_key)
-
-
-def hidden_from_dynamo(function: _Function) -> _Function:
-    """Keeps torch.compile out of `function` and all that it calls, as it is kept out of C++."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Shuts out whatever the thread has on: autograd, autocast, fake tensors, other modes."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._InferenceMode(True),
-        torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, _PLAIN_EXCLUDED),
-    ):
-        yield
 
 
 def launch(name: str, device: int, body: Body, stream: int | None = None) -> None:
@@ -77,7 +51,7 @@ def launch(name: str, device: int, body: Body, stream: int | None = None) -> Non
     The body runs later, on the thread that synchronises. It must hold no device tensor, since
     that would keep memory from the allocator that a card would already have reused.
     """
-    if stream is None and torch_npu._C._npu_getDevice() != device:
+    if stream is None and dispatcher.current_device() != device:
         with torch_npu.npu.device(device):
             return launch(name, device, body)
     if stream is None and device not in _calmed:
@@ -85,10 +59,10 @@ def launch(name: str, device: int, body: Body, stream: int | None = None) -> Non
         runtime.check(runtime.load().npuSimCalmReleaseThread())
     if control.active_faults.queue_lag:
         queue = runtime.load().npuSimLaunchLate
-        current = torch_npu._C._npu_getCurrentRawStreamNoWait(device)
+        current = dispatcher.undrained_raw_stream(device)
     else:
         # Draining torch_npu's task queue gives the order that joining it would, without a race.
-        queue, current = runtime.load().npuSimLaunch, torch_npu._C._npu_getCurrentRawStream(device)
+        queue, current = runtime.load().npuSimLaunch, dispatcher.drained_raw_stream(device)
     number = next(_numbers)
     _bodies[number] = body
     task = _Task(name.encode(), number, _run, _release)

@@ -59,6 +59,16 @@ std::vector<Finding> CheckLaunch(const QueuedKernel& queued, const Run& run) {
   return {};
 }
 
+// Under a core limit, cores that wait for one another may never run at the same time.
+std::vector<Finding> CheckCoreLimit(const Run& run, uint32_t limit) {
+  auto meets = [](const npu_sim::Trace& trace) { return !trace.meetings.empty(); };
+  if (run.blocks.size() <= limit || std::none_of(run.traces.begin(), run.traces.end(), meets))
+    return {};
+  return {
+      {"deadlock", Format("it uses cross-core flags in %zu blocks, but the core limit allows %u",
+                          run.blocks.size(), limit)}};
+}
+
 bool RunKernel(const QueuedKernel& queued, NpuSimRun& result) {
   const AscendSimSettings now = (std::lock_guard(settings_mutex), settings);
   const bool timing_only = now.timing_only || result.timing_only;
@@ -69,6 +79,8 @@ bool RunKernel(const QueuedKernel& queued, NpuSimRun& result) {
   run.device = result.device;
   std::vector<Finding> findings = CheckLaunch(queued, run);
   if (findings.empty()) findings = Execute(run, queued.blocks, queued.operands);
+  if (findings.empty()) findings = CheckCoreLimit(run, result.mixed_block_limit);
+  result.blocks = queued.blocks;
 
   npu_sim::Timing timing{rates.launch_ns, {}};
   if (findings.empty())

@@ -46,7 +46,8 @@ void npuSimClearError(int32_t index) {
   if (Device* device = FindDevice(index)) device->error.clear();
 }
 
-bool npuSimReadCounters(int32_t index, void (*report)(const char*, int64_t), int64_t* busy_ns,
+bool npuSimReadCounters(int32_t index, void (*report)(const char*, int64_t),
+                        void (*report_blocks)(uint32_t, int64_t), int64_t* busy_ns,
                         int64_t* allocated_bytes) {
   RunEverything();
   Lock lock(TheMachine().mutex);
@@ -55,7 +56,9 @@ bool npuSimReadCounters(int32_t index, void (*report)(const char*, int64_t), int
   *busy_ns = device->busy_ns;
   *allocated_bytes = device->allocated_bytes;
   const std::map<std::string, int64_t> launches = device->launches;
+  const std::map<uint32_t, int64_t> by_blocks = device->launches_by_blocks;
   lock.unlock();
+  for (const auto& [blocks, count] : by_blocks) report_blocks(blocks, count);
   for (const auto& [name, count] : launches) report(name.c_str(), count);
   return true;
 }

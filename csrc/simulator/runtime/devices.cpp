@@ -177,17 +177,6 @@ aclError aclGetDeviceCapability(uint32_t index, aclDeviceInfo what, int64_t* val
   return CheckDevice(index);
 }
 
-aclError aclrtGetResInCurrentThread(aclrtDevResLimitType type, uint32_t* value) {
-  const NpuSimChip& chip = TheMachine().chip;
-  *value = type == ACL_RT_DEV_RES_CUBE_CORE ? chip.cube_cores : chip.vector_cores;
-  return ACL_SUCCESS;
-}
-
-aclError aclrtGetDeviceResLimit(int32_t index, aclrtDevResLimitType type, uint32_t* value) {
-  aclrtGetResInCurrentThread(type, value);
-  return CheckDevice(index);
-}
-
 aclError aclrtGetHardwareSyncAddr(void** address) { return aclrtGetCurrentContext(address); }
 
 aclError aclrtDeviceCanAccessPeer(int32_t* can, int32_t index, int32_t peer) {

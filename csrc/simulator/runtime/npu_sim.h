@@ -30,6 +30,8 @@ struct NpuSimRun {
   bool timing_only;  // Only the duration is wanted, so arithmetic may be skipped.
   double duration_ns;
   char error[4096];
+  uint32_t mixed_block_limit;  // From the runtime: the blocks that a core limit leaves room for.
+  uint32_t blocks;             // From an Ascend C kernel: the blocks that it launched.
 };
 
 // Work for a stream. A task captured in a graph runs once for each replay.
@@ -79,7 +81,9 @@ void npuSimSetFaults(const NpuSimFaults* faults);
 void npuSimSetTimingOnly(bool timing_only);
 void npuSimClearError(int32_t device);
 
-// Reports each task name with its executions. False if the device is not visible.
+// Reports the executions of each task name, and of Ascend C kernels by their number of blocks.
+// False if the device is not visible.
 bool npuSimReadCounters(int32_t device, void (*report)(const char* name, int64_t launches),
-                        int64_t* busy_ns, int64_t* allocated_bytes);
+                        void (*report_blocks)(uint32_t blocks, int64_t launches), int64_t* busy_ns,
+                        int64_t* allocated_bytes);
 }

@@ -72,6 +72,7 @@ void Execute(Stream& stream, const Item& item, Lock& lock) {
   }
   const bool hangs = Aims(machine.faults.hang, task);
   NpuSimRun run{stream.device, machine.timing_only || task.timing_only, 0, {}};
+  run.mixed_block_limit = task.mixed_block_limit;
 
   lock.unlock();
   if (hangs) {
@@ -91,6 +92,7 @@ void Execute(Stream& stream, const Item& item, Lock& lock) {
   device.free_at_ns = stream.finished_ns = start + duration;
   device.busy_ns += duration;
   ++device.launches[task.name];
+  if (run.blocks) ++device.launches_by_blocks[run.blocks];
 }
 
 // Runs the entries of `stream`, and all that they wait for, until it is empty or `enough`.
@@ -184,6 +186,7 @@ aclError Launch(aclrtStream handle, std::shared_ptr<Task> task, bool may_block) 
   Lock lock(TheMachine().mutex);
   Stream* stream = FindStream(handle);
   if (const aclError error = CheckOwnedByCurrentDevice(stream)) return error;
+  task->mixed_block_limit = MixedBlockLimit(*stream);
   if (stream->capture) {
     stream->capture->tasks.push_back(std::move(task));
     ++stream->progress[stream];

@@ -37,7 +37,10 @@ struct Task {
   std::string name;
   NpuSimTask calls;
   bool timing_only = false;
+  uint32_t mixed_block_limit = UINT32_MAX;  // As it stood at the launch.
 };
+
+using CoreLimits = std::map<aclrtDevResLimitType, uint32_t>;
 
 // How many tasks of each captured stream are known to come before some point in a capture.
 using Progress = std::map<const Stream*, int64_t>;
@@ -77,6 +80,7 @@ struct Stream {
   std::deque<Item> items;
   int64_t last_submitted_ns = 0;
   int64_t finished_ns = 0;
+  CoreLimits core_limits;
   std::shared_ptr<Graph> capture;
   Progress progress;
 };
@@ -90,7 +94,9 @@ struct Device {
   int64_t free_at_ns = 0;
   int64_t busy_ns = 0;
   int64_t allocated_bytes = 0;
+  CoreLimits core_limits;
   std::map<std::string, int64_t> launches;
+  std::map<uint32_t, int64_t> launches_by_blocks;
   std::string error;
 };
 
@@ -151,6 +157,9 @@ void WaitForRoom(Stream& stream);
 // graphs.cpp; both need the lock.
 aclError CheckSynchronousCallAllowed(const char* call);
 aclError WaitInCapture(Stream& stream, const Marker& marker);
+
+// core_limits.cpp; needs the lock.
+uint32_t MixedBlockLimit(const Stream& stream);
 
 // host_process.cpp
 void DrainTaskQueue(int32_t device);

@@ -8,6 +8,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.aten import randomness
 from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
@@ -29,13 +30,14 @@ def kernels() -> dict[str, Callable[..., Any]]:
     steps = {"": _forward, "_v3": _forward, "_grad": _backward, "_grad_v3": _backward}
     return {
         f"npu::npu_fusion_attention{suffix}": functools.partial(
-            _kernel, step, getattr(torch.ops.npu, f"npu_fusion_attention{suffix}").default._schema
+            _kernel, step, getattr(torch.ops.npu, f"npu_fusion_attention{suffix}").default
         )
         for suffix, step in steps.items()
     }
 
 
-def _kernel(step: Callable[..., Any], schema: Any, *args: Any, **kwargs: Any) -> Any:
+def _kernel(step: Callable[..., Any], overload: Any, *args: Any, **kwargs: Any) -> Any:
+    schema = dispatcher.schema_of(overload)
     call = {argument.name: argument.default_value for argument in schema.arguments}
     call.update(zip(list(call), args, strict=False), **kwargs)
     refused = [

@@ -7,6 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand
@@ -60,7 +61,7 @@ def operand(tensor: Tensor) -> Operand:
     """`tensor` for a task, whichever format it is in."""
     if not is_fractal(tensor):
         return Operand.of(tensor)
-    whole = torch_npu._C._tensor_construct_from_storage(tensor.untyped_storage())
+    whole = dispatcher.tensor_of_whole_storage(tensor.untyped_storage())
     address, matrices, offset = whole.data_ptr(), whole.shape, int(tensor.storage_offset())
     return FractalOperand(
         address, tensor.dtype, tensor.shape, tensor.stride(), matrices=matrices, offset=offset

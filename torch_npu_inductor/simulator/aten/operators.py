@@ -9,6 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.aten import formats, randomness
 from torch_npu_inductor.simulator.clock import operator_costs
@@ -51,7 +52,7 @@ class HostOperator:
     """The device kernel of `overload`. `compute` stands in where the CPU has no kernel for it."""
 
     def __init__(self, overload: Any, compute: Callable[..., Any] | None = None) -> None:
-        schema = overload._schema
+        schema = dispatcher.schema_of(overload)
         self._compute, self._name, self._returns = (
             compute or overload,
             schema.name,
@@ -64,7 +65,7 @@ class HostOperator:
         self._outs = [a.name for a in schema.arguments if a.is_out]
         # Batch norm updates these without its schema saying so.
         self._updated = [*self._written, *(n for n in self._names if n.startswith("running_"))]
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
+        takes_numbers = dispatcher.takes_numbers_as_tensors(schema.name.partition("::")[2])
         self._tensors_only = [
             a.name for a in schema.arguments if str(a.type) == "Tensor" and not takes_numbers
         ]
@@ -87,7 +88,7 @@ class HostOperator:
             return self._run_now(device, arguments, seed)
         results, fresh = self._allocate(device, arguments, *plan)
         kept, outputs = snapshot(arguments), [Operand.of(tensor) for tensor in fresh]
-        cost = operator_costs.cost_of(self._name, kept, outputs)
+        cost = self._cost(kept, outputs)
         # Integers may be indices that later work depends on, so they are always computed.
         skippable = self._arithmetic and all(t.is_floating_point() for t in find(results, Tensor))
 
@@ -98,6 +99,9 @@ class HostOperator:
 
         tasks.launch(self._name, device, body)
         return results
+
+    def _cost(self, kept: Arguments, outputs: list[Operand]) -> Callable[[int], float]:
+        return operator_costs.cost_of(self._name, kept, outputs)
 
     def _wrap_numbers(self, arguments: Arguments) -> None:
         """torch unwraps a scalar tensor on the way into Python, and few operators take it back."""
@@ -182,7 +186,7 @@ class HostOperator:
         targets = [*fresh, *find([arguments[name] for name in self._outs], Tensor)]
         outputs = [Operand.of(tensor) for tensor in targets]
         sources = [used[name] for name in self._outs] or values
-        cost = operator_costs.cost_of(self._name, kept, outputs)
+        cost = self._cost(kept, outputs)
 
         def body(run: tasks.Run) -> float:
             _store(sources, outputs)

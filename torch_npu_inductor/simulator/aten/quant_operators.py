@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
@@ -40,7 +41,7 @@ class VendorCall:
     """One call of an operator of torch_npu's. `call[name]` is an argument or its default."""
 
     def __init__(self, overload: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-        schema = overload._schema
+        schema = dispatcher.schema_of(overload)
         self.name: str = schema.name
         self.arguments = {argument.name: argument.default_value for argument in schema.arguments}
         self.arguments.update(zip(list(self.arguments), args, strict=False), **kwargs)

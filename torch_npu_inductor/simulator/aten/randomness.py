@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 import torch_npu
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator.operands import Operand
 
 _STEP = 4  # The least by which a generator's offset can move.
@@ -40,7 +41,7 @@ def reserve(device: int, generator: torch.Generator | None = None) -> Callable[[
             offset = generator.get_offset()
             generator.set_offset(offset + _STEP)
             return functools.partial(_mix, generator.initial_seed(), offset)
-        state = _philox_state()(generator._cdata, _STEP)  # type: ignore[union-attr]
+        state = _philox_state()(dispatcher.address_of(generator), _STEP)
     # Before each replay torch_npu writes the generator's state to these two tensors.
     seed, start = _operand_at(state.seed), _operand_at(state.offset)
     return lambda: _mix(int(seed.on_host()), int(start.on_host()) + state.offset_in_graph)
@@ -66,7 +67,7 @@ def _operand_at(tensor_pointer: int) -> Operand:
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     implementation = ctypes.c_void_p.from_address(tensor_pointer)
     capsule = signature(("PyCapsule_New", ctypes.pythonapi))(implementation, None, None)
-    return Operand.of(torch._C._wrap_tensor_impl(capsule))  # type: ignore[attr-defined]
+    return Operand.of(dispatcher.tensor_from_capsule(capsule))
 
 
 @functools.cache

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.aten import (
     attention,
     grouped_operators,
+    matmul_operators,
     quant_operators,
     special_operators,
 )
@@ -21,8 +23,6 @@ from torch_npu_inductor.simulator.aten.operators import HostOperator
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 Kernel = Callable[..., Any]
-_Key = torch._C.DispatchKey
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 # torch_npu's kernels for these need only the runtime, or call other operators.
 _KEPT = frozenset(
@@ -41,7 +41,7 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def register_operators() -> None:
-    special = {**special_operators.kernels(), **attention.kernels()}
+    special = {**special_operators.kernels(), **attention.kernels(), **matmul_operators.kernels()}
     special |= quant_operators.kernels() | grouped_operators.kernels()
     _libraries.update({space: torch.library.Library(space, "IMPL") for space in ("aten", "npu")})
     with warnings.catch_warnings():
@@ -55,11 +55,11 @@ def register_operators() -> None:
             if name in special:
                 make = functools.partial(special.__getitem__, name)
             elif base in _ASSEMBLED:
-                make = functools.partial(_torch_kernel, name, _Key.CompositeExplicitAutograd)
-            elif _has_kernel(name, "CompositeImplicitAutograd"):
-                make = functools.partial(_torch_kernel, name, _Key.CompositeImplicitAutograd)
-                # There too torch_npu calls CANN directly; only matmul has a derivative instead.
-                if _has_kernel(name, "AutogradPrivateUse1") and base != "matmul":
+                make = functools.partial(_torch_kernel, name, "CompositeExplicitAutograd")
+            elif dispatcher.has_kernel(name, "CompositeImplicitAutograd"):
+                make = functools.partial(_torch_kernel, name, "CompositeImplicitAutograd")
+                # There too torch_npu calls CANN directly.
+                if dispatcher.has_kernel(name, "AutogradPrivateUse1"):
                     keys.append("AutogradPrivateUse1")
             else:
                 make = functools.partial(_host_kernel, name)
@@ -68,7 +68,7 @@ def register_operators() -> None:
 
 
 def _device_operators() -> set[str]:
-    names = set(torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"))
+    names = set(dispatcher.operators_with_kernel("PrivateUse1"))
     # torch_npu registers its own operators under aten too, where they have no schema.
     return names - {name.replace("npu::", "aten::") for name in names if name.startswith("npu::")}
 
@@ -79,7 +79,7 @@ def _on_first_call(make: Callable[[], Kernel]) -> Kernel:
 
     @tasks.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        with dispatcher.no_torch_function():
             return made()(*args, **kwargs)
 
     return kernel
@@ -91,12 +91,12 @@ def _overload(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, space), base), overload or "default")
 
 
-def _torch_kernel(name: str, key: torch._C.DispatchKey) -> Kernel:
-    return functools.partial(_overload(name)._op_dk, key)
+def _torch_kernel(name: str, key: str) -> Kernel:
+    return dispatcher.kernel_at(_overload(name), key)
 
 
 def _host_kernel(name: str) -> Kernel:
     on_cpu = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    if name.startswith("aten::") and any(_has_kernel(name, key) for key in on_cpu):
+    if name.startswith("aten::") and any(dispatcher.has_kernel(name, key) for key in on_cpu):
         return HostOperator(_overload(name))
     raise NotSimulated(f"The operator {name} is not simulated. It runs only on a card.")

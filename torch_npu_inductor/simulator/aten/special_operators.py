@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten import formats
 from torch_npu_inductor.simulator.aten.operators import HostOperator
@@ -26,7 +26,6 @@ def kernels() -> dict[str, Kernel]:
         "aten::clone": _clone,
         "aten::zero_": _zeroing(HostOperator(aten.zero_.default)),
         "aten::fill_.Scalar": _zeroing(HostOperator(aten.fill_.Scalar)),
-        "aten::matmul_backward": _matmul_backward,
         "npu::_npu_dtype_cast": _cast,
         "npu::_npu_dtype_cast_backward": _cast,
         "npu::npu_gather_backward": _gather_backward,
@@ -43,7 +42,6 @@ class _Copy:
 
     def __init__(self) -> None:
         self._transfer = torch.library.get_kernel(aten.copy_.default, "PrivateUse1")
-        self._keys = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
         self._within_device = HostOperator(aten.copy_.default)
 
     def __call__(self, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
@@ -59,7 +57,7 @@ class _Copy:
         landing = target if direct else target.new_empty(target.shape, dtype=source.dtype)
         # A copy that the CPU still has to finish cannot be left pending.
         non_blocking = non_blocking and (direct or not target.is_cpu)
-        self._transfer.call_boxed(self._keys, landing, source, non_blocking)
+        self._transfer.call_boxed(dispatcher.DEVICE_KEYS, landing, source, non_blocking)
         return target if direct else target.copy_(landing)
 
 
@@ -101,7 +99,7 @@ def _clone(tensor: Tensor, memory_format: torch.memory_format | None = None) -> 
     """As on a card, the copy keeps dense strides if asked to, and is otherwise contiguous."""
     preserve = memory_format in (None, torch.preserve_format)
     options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-    if preserve and is_non_overlapping_and_dense_or_false(tensor):
+    if preserve and dispatcher.is_dense_in_some_order(tensor):
         return torch.empty_strided(tensor.shape, tensor.stride(), **options).copy_(tensor)
     return torch.empty(tensor.shape, **options).copy_(tensor)
 
@@ -126,19 +124,3 @@ def _logistic_loss_backward(
     slope = ((positive + 1 - target) * logits.sigmoid() - positive) * grad
     slope = slope if weight is None else slope * weight
     return slope / logits.numel() if reduction == _MEAN else slope
-
-
-def _matmul_backward(
-    grad: Tensor | None, a: Tensor, b: Tensor, wanted: list[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    if grad is None:
-        return None, None
-    left, right = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
-    grad = grad.unsqueeze(-1) if b.dim() == 1 else grad
-    grad = grad.unsqueeze(-2) if a.dim() == 1 else grad
-    if right.dim() == 2:  # A shared weight: fold the batch into the rows.
-        left, grad = left.flatten(0, -2), grad.flatten(0, -2)
-    return (
-        (grad @ right.mT).sum_to_size(left.shape).reshape(a.shape) if wanted[0] else None,
-        (left.mT @ grad).sum_to_size(right.shape).reshape(b.shape) if wanted[1] else None,
-    )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch_npu._inductor.runtime.triton_heuristics import GridExprNpu
 
+from torch_npu_inductor.compat import triton_backend
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
@@ -103,7 +103,7 @@ def with_large_blocks(
             }
             config["split_axis"] = inductor_meta["split_axis"]
             config["split_blocks"] = [blocks[axis] for axis in split]
-            grid = GridExprNpu.from_meta_and_set_numel(inductor_meta, config, numels)
+            grid = triton_backend.grid_of(inductor_meta, config, numels)
             return config, grid.eval_slow(config | dict(zip(numels, sizes, strict=True)))
 
         def tiling(arguments: dict[str, Any]) -> tuple[dict[str, Any], Grid]:
@@ -122,7 +122,7 @@ def with_first_config(
 
     def decorate(function: Any) -> InterpretedKernel:
         numels = [name for name in function.arg_names if "_numel" in name]
-        grid = GridExprNpu.from_meta_and_set_numel(options["inductor_meta"], configs[0], numels)
+        grid = triton_backend.grid_of(options["inductor_meta"], configs[0], numels)
         blocks = options["triton_meta"].get("constants", {}) | configs[0].kwargs
         return InterpretedKernel(
             function, lambda arguments: (blocks, grid.eval_slow(blocks | arguments)), options

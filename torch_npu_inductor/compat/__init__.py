@@ -1,0 +1,1 @@
+"""The only importer of private torch and torch_npu names."""
