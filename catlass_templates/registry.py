@@ -1,6 +1,6 @@
 """The templates on offer, and their configs for a problem."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from catlass_templates.chips import Chip
@@ -27,6 +27,8 @@ class Candidates:
 
     fitting: list[KernelConfig]
     refused: list[tuple[str, str]]
+    templates: dict[str, Template] = field(default_factory=dict)
+    """The template of each config that fits, by the config's name."""
 
     @property
     def reason(self) -> str | None:
@@ -96,9 +98,9 @@ def candidates(problem: Problem, chip: Chip) -> Candidates:
                 refused.append((name, reason))
             else:
                 queue.append(config)
-        queues.append(queue)
-    exclusive = [q for template, q in zip(asked, queues, strict=True) if is_exclusive(template)]
-    if any(exclusive):
-        queues = exclusive
-    fitting = [config for turn in zip_longest(*queues) for config in turn if config is not None]
-    return Candidates(fitting, refused)
+        queues.append((template, queue))
+    queues = [pair for pair in queues if is_exclusive(pair[0]) and pair[1]] or queues
+    turns = zip_longest(*(queue for _, queue in queues))
+    fitting = [config for turn in turns for config in turn if config is not None]
+    owners = {config.name: template for template, queue in queues for config in queue}
+    return Candidates(fitting, refused, owners)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from catlass_templates.chips import Chip
 from catlass_templates.errors import BadTemplate
@@ -62,6 +62,10 @@ class KernelConfig(ABC):
         """The time that a cost model expects with a cold L2, if there is one for this kernel."""
         return None
 
+    def to_dict(self) -> dict[str, Any]:
+        """What a tuning file keeps of it, as JSON values. `Template.config_from` takes it back."""
+        return {"name": self.name}
+
 
 class Template(ABC):
     """A family of kernels."""
@@ -75,3 +79,9 @@ class Template(ABC):
     @abstractmethod
     def configs(self, problem: Problem, chip: Chip) -> Iterable[KernelConfig]:
         """The configs worth considering, most promising first."""
+
+    def config_from(
+        self, fields: dict[str, Any], problem: Problem, chip: Chip
+    ) -> KernelConfig | None:
+        """The config whose `to_dict` gave `fields`, its successor if it is retired, or None."""
+        return next((c for c in self.configs(problem, chip) if c.to_dict() == fields), None)

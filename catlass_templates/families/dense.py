@@ -1,7 +1,11 @@
 """A config of the built-in matmul kernels in csrc/kernels."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
+
+import msgspec
 
 from catlass_templates.chips import Architecture, Chip
 from catlass_templates.cost.model import predict_us
@@ -99,6 +103,19 @@ class MatmulConfig(Tiling, KernelConfig):
 
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return float(predict_us([self], problem, chip)[0])
+
+    def to_dict(self) -> dict[str, Any]:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "MatmulConfig | None":
+        """None if `fields`, which may come from any file, make no config of this release."""
+        try:
+            config = msgspec.convert(fields, cls)
+        except msgspec.ValidationError:
+            return None
+        return config if fields.keys() <= vars(config).keys() else None
 
     def l1_bytes(self, problem: Problem, arch: Architecture) -> int:
         """As l1_plan.h lays it out."""

@@ -33,6 +33,11 @@ class MatmulTemplate(Template):
             return []
         return ranked(list(space(problem, chip)), problem, chip)
 
+    def config_from(
+        self, fields: dict[str, Any], problem: Problem, chip: Chip
+    ) -> MatmulConfig | None:
+        return MatmulConfig.from_dict(fields)
+
 
 def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     """Every config considered for `problem`. All fit the chip's buffers."""

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost.model import ranked
@@ -67,6 +68,9 @@ class FusedConfig(KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.matmul.predicted_us(problem, chip)
 
+    def to_dict(self) -> dict[str, Any]:
+        return self.matmul.to_dict()
+
 
 class FusedTemplate(Template):
     name = "fused"
@@ -79,6 +83,12 @@ class FusedTemplate(Template):
             return []
         portable = [config for config in space(unfused(problem), chip) if config.is_portable]
         return [FusedConfig(config) for config in ranked(portable, problem, chip)]
+
+    def config_from(
+        self, fields: dict[str, Any], problem: Problem, chip: Chip
+    ) -> FusedConfig | None:
+        matmul = MatmulConfig.from_dict(fields)
+        return matmul and FusedConfig(matmul)
 
 
 def unfused(problem: Problem) -> Problem:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.families.dense import MatmulConfig
@@ -76,6 +77,9 @@ class QuantGroupedConfig(KernelConfig):
 
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.tiling.predicted_us(problem, chip)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.tiling.to_dict()
 
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         if problem.dtype is DType.INT8:

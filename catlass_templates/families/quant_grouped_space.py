@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost.model import ranked
@@ -27,6 +27,12 @@ class QuantGroupedTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[QuantGroupedConfig]:
         offered = ranked(list(space(problem, chip)), problem, chip)
         return [QuantGroupedConfig.of(tiling, problem) for tiling in offered]
+
+    def config_from(
+        self, fields: dict[str, Any], problem: Problem, chip: Chip
+    ) -> QuantGroupedConfig | None:
+        tiling = MatmulConfig.from_dict(fields)
+        return tiling and QuantGroupedConfig.of(tiling, problem)
 
 
 def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:

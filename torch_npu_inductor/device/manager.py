@@ -136,6 +136,13 @@ class DeviceManager:
         _ = self.current_stream().native_handle  # type: ignore[attr-defined]
         return bool(event.query())
 
+    def is_capturing(self) -> bool:
+        """Whether the current stream records a graph, so that nothing may wait for the device."""
+        if not self.is_accelerator:
+            return False
+        with self.guard():
+            return bool(torch.get_device_module(self.device).is_current_stream_capturing())
+
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a host tensor on this device, ordered on its current stream."""
         with self.guard():

@@ -1,6 +1,7 @@
 """Builds kernels with bisheng for a card, or the host compiler for the simulator, and runs them."""
 
 from torch_npu_inductor.toolchain.building import (
+    Builders,
     build,
     build_all,
     compiler,
@@ -8,18 +9,22 @@ from torch_npu_inductor.toolchain.building import (
     prepare_to_load,
     runtime_version,
 )
+from torch_npu_inductor.toolchain.deployment import binary_key, kept_binary
 from torch_npu_inductor.toolchain.headers import catlass_include
 from torch_npu_inductor.toolchain.kernel import Kernel, KernelRefused, LaunchError
 
 __all__ = [
+    "Builders",
     "Kernel",
     "KernelRefused",
     "LaunchError",
+    "binary_key",
     "build",
     "build_all",
     "catlass_include",
     "compiler",
     "identity",
+    "kept_binary",
     "prepare_to_load",
     "runtime_version",
 ]

@@ -1,11 +1,12 @@
 """Chooses the toolchain, and builds kernels into Inductor's cache directory."""
 
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -18,6 +19,7 @@ from torch_npu_inductor.toolchain.bisheng import Bisheng
 if TYPE_CHECKING:
     from torch_npu_inductor.toolchain.host import HostCompiler
 
+Built = TypeVar("Built")
 _locks: dict[str, threading.Lock] = {}
 _refused: dict[Path, tuple[Path, str]] = {}
 os.register_at_fork(after_in_child=_locks.clear)
@@ -79,6 +81,19 @@ def build(source: KernelSource, chip: Chip, on_compile: Callable[[], None] = lam
             if "error:" in error.output:
                 _refused[cache / steps.key] = error.folder, error.output
             raise
+
+
+class Builders:
+    """Threads that build kernels under their maker's settings. Closing ends what is left."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+    def submit(self, build: Callable[[], Built]) -> Future[Built]:
+        return self._pool.submit(contextvars.copy_context().run, build)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 def build_all(

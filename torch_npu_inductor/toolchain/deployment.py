@@ -53,6 +53,26 @@ def library_for(source: KernelSource, chip: Chip, key: str) -> Path:
     return path
 
 
+def binary_key(source: KernelSource, chip: Chip) -> str:
+    """Builds the source if need be, and names its binary the same in every place."""
+    key = portable_key(source, chip)
+    library_for(source, chip, key)
+    return key
+
+
+def kept_binary(key: str) -> Path | None:
+    """The binary with that key, if it is here. No compiler is called.
+
+    It goes into the next `torch.compiler.save_cache_artifacts()`.
+    """
+    key = hashlib.sha256(f"{key} {platform.machine()}".encode()).hexdigest()[:32]
+    content = _read_intact(_path(key))
+    if content is None:
+        return None
+    CacheArtifactRecorder(KernelArtifact.type(), key).record(content)
+    return _path(key)
+
+
 def _path(key: str) -> Path:
     return Path(cache_dir()) / "npu_inductor" / "kernels" / f"{key}.so"
 

@@ -1,0 +1,6 @@
+"""Inductor's settings and cache folder, which eager mode and the command line also follow."""
+
+from torch._inductor import config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+__all__ = ["cache_dir", "config"]
