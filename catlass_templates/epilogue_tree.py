@@ -1,11 +1,14 @@
 """What follows a matmul, as a tree of elementwise operations on its product."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from catlass_templates.errors import BadTemplate
 
 MOST_EXTRAS = 4
 MOST_OPERATIONS = 12
+MOST_OUTPUTS = 4
+MOST_PRODUCTS = 2
 
 LEAVES = ("product", "extra", "constant")
 UNARY = ("cast", "neg", "abs", "exp", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -21,6 +24,8 @@ class Node:
     it were stored. `value` is the index of an "extra" in `Problem.extras`, the number of a
     "constant", or the name of the dtype through which a "cast" rounds. The root is rounded to the
     output's dtype. NaN and infinities behave as in torch.
+
+    A "product" with a `value` is that of a further weight, counted from 0.
     """
 
     op: str
@@ -65,3 +70,17 @@ class Node:
 
 
 PRODUCT = Node("product")
+
+
+def product(index: int) -> Node:
+    """The product with a problem's weight number `index`, where `b` is number 0."""
+    return Node("product", value=index - 1) if index else PRODUCT
+
+
+def product_index(node: Node) -> int:
+    return 0 if node.value is None else int(node.value) + 1
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Each distinct node of a graph once, after its arguments."""
+    return list(dict.fromkeys(node for root in roots for node in root.walk()))

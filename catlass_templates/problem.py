@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from catlass_templates.dtypes import FLOAT_DTYPES, DType
-from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.epilogue_tree import PRODUCT, Node, product
 
 __all__ = ["FLOAT_DTYPES", "DType", "Extra", "Format", "Output", "Problem", "Role", "Strides"]
 
@@ -33,7 +33,8 @@ class Role(_Named):
     """Of each row of an int8 product."""
     GROUP_LIST = "group list"
     WEIGHT = "weight"
-    """One more `b`, and so one more product."""
+    """One more `b`, and so one more product. A scale or bias that follows it is its own."""
+    BIAS = "bias"
 
 
 class Strides(NamedTuple):
@@ -62,6 +63,16 @@ class Output(NamedTuple):
     strides: Strides
 
 
+class Weight(NamedTuple):
+    """`b` or a further weight, of `n` columns, with what belongs to it."""
+
+    n: int
+    strides: Strides
+    format: Format
+    bias: Extra | None = None
+    scale: Extra | None = None
+
+
 @dataclass(frozen=True)
 class Problem:
     """`out[batch, m, n] = alpha * a[batch, m, k] @ b[batch, k, n] + beta * bias`.
@@ -72,6 +83,10 @@ class Problem:
 
     A grouped matmul cuts the axis `grouped_along` into `batch` groups. Its group list has their
     ends or, with `lists_sizes`, their sizes.
+
+    If `b` is `merged`, its two halves are two weights, and the outputs are half as wide. An `a` of
+    another `a_dtype` is first quantised to `dtype`, row by row. `product_dtype` is what an int8
+    product is rounded to before an epilogue, if not the output's dtype.
     """
 
     op: str
@@ -96,6 +111,9 @@ class Problem:
     b_dtype: DType | None = None
     b_format: Format = Format.ND
     more_outputs: tuple[Output, ...] = ()
+    merged: bool = False
+    a_dtype: DType | None = None
+    product_dtype: DType | None = None
 
     def __post_init__(self) -> None:
         # With no epilogue to read them, extras that name no role have the one of their place.
@@ -107,7 +125,7 @@ class Problem:
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.epilogue or self.more_outputs)
+        return bool(self.epilogue or self.more_outputs or self.a_dtype)
 
     @property
     def is_plain(self) -> bool:
@@ -117,8 +135,39 @@ class Problem:
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        first = Output(self.epilogue or PRODUCT, self.out_dtype or self.dtype, self.n, self.out)
+        n = self.n // 2 if self.merged else self.n
+        first = Output(self.epilogue or PRODUCT, self.out_dtype or self.dtype, n, self.out)
         return first, *self.more_outputs
+
+    @property
+    def is_side_by_side(self) -> bool:
+        """Whether each of several weights has its product as an output, as q, k and v do."""
+        roots = [output.root for output in self.outputs]
+        return len(roots) > 1 and roots == [product(index) for index in range(len(roots))]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        bias = self.bias and Extra(self.bias_dtype or self.dtype, self.bias, Role.BIAS)
+        weights = [Weight(self.n, self.b, self.b_format, bias)]
+        widths = iter([output.n for output in self.more_outputs if self.is_side_by_side])
+        for extra in self.extras:
+            if extra.role is Role.WEIGHT:
+                weights.append(Weight(next(widths, self.n), extra.strides, extra.format))
+            elif extra.role is Role.BIAS:
+                weights[-1] = weights[-1]._replace(bias=extra)
+            elif extra.role is Role.SCALE:
+                weights[-1] = weights[-1]._replace(scale=extra)
+        return tuple(weights)
+
+    @property
+    def products(self) -> int:
+        return 1 + self.merged + sum(extra.role is Role.WEIGHT for extra in self.extras)
+
+    @property
+    def rounds_products_to(self) -> DType:
+        if self.dtype is not DType.INT8:
+            return self.dtype
+        return self.product_dtype or self.out_dtype or self.dtype
 
     def extra(self, role: Role) -> Extra | None:
         """The first extra with that role."""

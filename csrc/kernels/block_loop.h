@@ -8,6 +8,11 @@
 
 namespace npu_inductor {
 
+template <class Sink, class = void>
+constexpr bool kAwaitsA = false;
+template <class Sink>
+constexpr bool kAwaitsA<Sink, std::void_t<decltype(&Sink::AwaitA)>> = true;
+
 // Turns tasks into one stream of steps, each an L1 tile of `a` and of `b`. Loads run `stages - 1`
 // steps ahead of the arithmetic, also across the end of a task, so MTE2 never runs dry. L0A and L0B
 // are double-buffered. So is L0C if two tiles fit; if not, unit flags let a tile start in the
@@ -15,7 +20,8 @@ namespace npu_inductor {
 //
 // `Sink::Store(task, l0c, unit_flag)` takes each finished sum out of L0C with one fixpipe copy.
 // `bias` is absent, or the same contiguous row for all rows of a matrix. It is added to the task
-// that starts at k = 0.
+// that starts at k = 0. If there is a `Sink::AwaitA()`, it comes between a step's loads of `b` and
+// of `a`, so that the first weights arrive while `a` is still being made.
 template <class T, class Sink>
 class BlockLoop {
  public:
@@ -107,20 +113,26 @@ class BlockLoop {
     step.task = task;
     step.first = first;
     step.last = last;
-    step.adds_bias = first && task.first_k == 0 && bias_.Exists();
+    const Operand& given_bias = task.bias ? *task.bias : bias_;
+    step.adds_bias = first && task.first_k == 0 && given_bias.Exists();
 
     AscendC::WaitFlag<HardEvent::MTE1_MTE2>(load_stage_);
-    step.a = a_.Load(buffers_, {tile.batch, tile.row, first_k, tile.rows, k}, task.matrices);
-    step.b =
-        b_.Load(buffers_, {task.b_batch, first_k, tile.column, k, tile.columns}, task.matrices);
+    const Region of_a{tile.batch, tile.row, first_k, tile.rows, k};
+    const Region of_b{task.b_batch, first_k, tile.column, k, tile.columns};
+    if constexpr (!kAwaitsA<Sink>) step.a = a_.Load(buffers_, of_a, task.matrices);
+    step.b = b_.Load(buffers_, of_b, task.matrices, task.b);
+    if constexpr (kAwaitsA<Sink>) {
+      sink_.AwaitA();
+      step.a = a_.Load(buffers_, of_a, task.matrices);
+    }
     if (step.adds_bias) {
       const Local<T> bias = L1(plan_.bias.At(load_stage_));
       const Region row{task.b_batch, 0, tile.column, 1, tile.columns};
       if (plan_.by_table) {
-        GmRowToL1(bias, bias_, row);
+        GmRowToL1(bias, given_bias, row);
         step.bias.data = bias;
       } else {
-        step.bias = GmToL1(bias, bias_, row);
+        step.bias = GmToL1(bias, given_bias, row);
       }
     }
     AscendC::SetFlag<HardEvent::MTE2_MTE1>(load_stage_);

@@ -74,28 +74,32 @@ class TileLoader {
     for (uint32_t slot = 0; resident && slot < slots.count; ++slot) held_[slot].matrices = 0;
   }
 
-  CATLASS_DEVICE L1Tile<T> Load(const Buffers& buffers, const Region& region, uint32_t matrices) {
+  CATLASS_DEVICE L1Tile<T> Load(const Buffers& buffers, const Region& region, uint32_t matrices,
+                                const Operand* instead = nullptr) {
+    const Operand& from = instead ? *instead : from_;
     const Local<T> l1 = buffers.l1Buf.template GetBufferByByte<T>(slots_.At(next_));
-    if (!resident_ || Replaces(held_[next_], region, matrices)) {
-      MatricesToL1(l1, from_, region, matrices);
+    if (!resident_ || Replaces(held_[next_], from, region, matrices)) {
+      MatricesToL1(l1, from, region, matrices);
     }
     next_ = next_ + 1 < slots_.count ? next_ + 1 : 0;
-    return {l1, region.rows, region.columns, from_.Transposed()};
+    return {l1, region.rows, region.columns, from.Transposed()};
   }
 
  private:
   struct Content {
+    const Operand* from;
     int64_t offset;
     uint32_t rows;
     uint32_t columns;
     uint32_t matrices;
   };
 
-  CATLASS_DEVICE bool Replaces(Content& held, const Region& region, uint32_t matrices) const {
-    const int64_t offset = from_.Offset(region);
-    const bool same = held.matrices == matrices && held.offset == offset &&
+  CATLASS_DEVICE static bool Replaces(Content& held, const Operand& from, const Region& region,
+                                      uint32_t matrices) {
+    const int64_t offset = from.Offset(region);
+    const bool same = held.matrices == matrices && held.from == &from && held.offset == offset &&
                       held.rows == region.rows && held.columns == region.columns;
-    held = {offset, region.rows, region.columns, matrices};
+    held = {&from, offset, region.rows, region.columns, matrices};
     return !same;
   }
 

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/matmul.h"
 #include "kernels/operands.h"
@@ -35,6 +36,9 @@ struct KernelBase {
   static constexpr bool kWritesAllOfOut = true;
   // Whether `b` may be in FRACTAL_NZ.
   static constexpr bool kTakesFractals = false;
+  // A bit for each extra that may be in FRACTAL_NZ, and for each that the kernel writes.
+  static constexpr uint32_t kWeightExtras = 0;
+  static constexpr uint32_t kOutputExtras = 0;
 
   static bool TakesTypes(const Matmul& matmul) {
     constexpr DType kExtras[kMaxExtras] = {kDTypeOf<Extras>...};
@@ -75,6 +79,48 @@ NPU_INDUCTOR_CORES CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_addres
   AscendC::PipeBarrier<PIPE_ALL>();
 }
 
+#ifdef __ASCEND_SIM__
+// The simulator is also told what the kernel may touch.
+template <class Program, size_t... kExtra>
+aclError Simulate(const Call& call, uint32_t cores, uint64_t sync_address,
+                  std::index_sequence<kExtra...>) {
+  using AscendSim::Use;
+  const Matmul& matmul = call.matmul;
+  const auto memory = [](const char* name, const Operand& x, Use use) {
+    return AscendSim::Operand{name, x.data, static_cast<uint64_t>(SpanBytes(x)), use};
+  };
+  const auto output = [&](const char* name, const Operand& out) {
+    AscendSim::Operand written = memory(name, out, Use::kInputOutput);
+    const auto meets = [&](const Operand& x) { return &x != &out && SpansMeet(out, x); };
+    if (Program::kWritesAllOfOut && !meets(matmul.out) && !AnyInput(matmul, meets) &&
+        out.row_stride >= out.columns &&
+        (out.batches == 1 || out.batch_stride == out.rows * out.row_stride)) {
+      written.use = Use::kOutput;  // Evenly spaced rows: all must be written, and no gap.
+      written.row_bytes = out.columns * out.element_bytes;
+      written.row_stride = out.row_stride * out.element_bytes;
+    }
+    return written;
+  };
+  const auto extra = [&](size_t index) {
+    static constexpr const char* kNames[kMaxExtras] = {
+        "extra 0", "extra 1", "extra 2", "extra 3", "extra 4",  "extra 5",
+        "extra 6", "extra 7", "extra 8", "extra 9", "extra 10", "extra 11"};
+    const Operand& x = matmul.extras[index];
+    const bool is_written = Program::kOutputExtras >> index & 1;
+    return is_written ? output(kNames[index], x) : memory(kNames[index], x, Use::kInput);
+  };
+  return AscendSim::Launch<Entry<Program>>(
+      call.name, cores, call.stream,
+      {output("out", matmul.out),
+       {"workspace", matmul.workspace, uint64_t(matmul.workspace_bytes), Use::kWorkspace},
+       memory("a", matmul.a, Use::kInput),
+       memory("b", matmul.b, Use::kInput),
+       memory("bias", matmul.bias, Use::kInput),
+       extra(kExtra)...},
+      matmul, sync_address);
+}
+#endif
+
 // Queues `Program::Run(call.matmul)` on `blocks` cube cores, or on all if there are fewer.
 // A program derives from KernelBase too, and is usually the kernel itself.
 template <class Program>
@@ -87,32 +133,7 @@ aclError Enqueue(const Call& call, int64_t blocks) {
   }
   const auto sync_address = reinterpret_cast<uint64_t>(address);
 #ifdef __ASCEND_SIM__
-  // The simulator is also told what the kernel may touch.
-  using AscendSim::Use;
-  const auto memory = [](const char* name, const Operand& x, Use use) {
-    return AscendSim::Operand{name, x.data, static_cast<uint64_t>(SpanBytes(x)), use};
-  };
-  const Operand& out = matmul.out;
-  AscendSim::Operand written = memory("out", out, Use::kInputOutput);
-  const bool holds_input = AnyInput(matmul, [&](const Operand& x) { return SpansMeet(out, x); });
-  if (Program::kWritesAllOfOut && !holds_input && out.row_stride >= out.columns &&
-      (out.batches == 1 || out.batch_stride == out.rows * out.row_stride)) {
-    written.use = Use::kOutput;  // Evenly spaced rows: all must be written, and no gap.
-    written.row_bytes = out.columns * out.element_bytes;
-    written.row_stride = out.row_stride * out.element_bytes;
-  }
-  return AscendSim::Launch<Entry<Program>>(
-      call.name, cores, call.stream,
-      {written,
-       memory("a", matmul.a, Use::kInput),
-       memory("b", matmul.b, Use::kInput),
-       memory("bias", matmul.bias, Use::kInput),
-       memory("extra 0", matmul.extras[0], Use::kInput),
-       memory("extra 1", matmul.extras[1], Use::kInput),
-       memory("extra 2", matmul.extras[2], Use::kInput),
-       memory("extra 3", matmul.extras[3], Use::kInput),
-       {"workspace", matmul.workspace, uint64_t(matmul.workspace_bytes), Use::kWorkspace}},
-      matmul, sync_address);
+  return Simulate<Program>(call, cores, sync_address, std::make_index_sequence<kMaxExtras>());
 #else
   // A launch returns nothing. If it fails, it sets the thread's last error, which reading clears.
   aclrtGetLastError(ACL_RT_THREAD_LEVEL);
@@ -193,6 +214,11 @@ class Adapter {
   const char* Check() {
     if (!Kernel::TakesTypes(call_.matmul)) return "it is for other dtypes, or other extras";
     if (call_.matmul.b.panel != 0 && !Kernel::kTakesFractals) return "b is in FRACTAL_NZ";
+    for (uint32_t i = 0; i < kMaxExtras; ++i) {
+      if (call_.matmul.extras[i].panel != 0 && !(Kernel::kWeightExtras >> i & 1)) {
+        return "an extra is in a private format, and only weights may be in FRACTAL_NZ";
+      }
+    }
     if (!Kernel::TakesShapes(call_.matmul)) return "the shapes make no matmul";
     if (IsEmpty(call_.matmul.out)) return nullptr;
     const char* reason = WhyNotOperands(call_.matmul);

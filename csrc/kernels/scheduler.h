@@ -78,6 +78,10 @@ struct Task {
   int64_t b_batch;        // Also of the bias.
   int64_t target;         // The matrix that the sum goes to.
   uint32_t matrices = 1;  // More stand for as many tasks, on the next batches. They take one step.
+  // In a kernel with several weights: which one, and what stands for `b` and for the bias.
+  uint32_t weight = 0;
+  const Operand* b = nullptr;
+  const Operand* bias = nullptr;
 };
 
 // The cube core that this core is, or belongs to.
@@ -118,7 +122,11 @@ class Stagger {
 class TileTasks {
  public:
   CATLASS_DEVICE explicit TileTasks(const Matmul& matmul, int64_t count = -1)
-      : tiles_(matmul.out, Tiling::Of(matmul)), depth_(matmul.a.columns) {
+      : TileTasks(matmul, matmul.out, count) {}
+
+  // The tiles of something other than the output.
+  CATLASS_DEVICE TileTasks(const Matmul& matmul, const Operand& tiled, int64_t count = -1)
+      : tiles_(tiled, Tiling::Of(matmul)), depth_(matmul.a.columns) {
     const Tiling tiling = Tiling::Of(matmul);
     const int64_t core = CubeIndex(), cores = AscendC::GetBlockNum();
     const bool in_runs = tiling.a_slots > 0 || tiling.b_slots > 0;

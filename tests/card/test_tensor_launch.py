@@ -64,7 +64,7 @@ UNUSABLE = {
     "private format": lambda x: {"a": in_fractals(x)},
     "no unit stride": lambda x: {"b": integers(80, 80)[::2, ::2]},
     "overlaps an input": lambda x: {"out": x},
-    "more than 4 extras": lambda x: {"extras": [None] * 5},
+    "more than 12 extras": lambda x: {"extras": [None] * 13},
     "they are on cpu": lambda x: dict.fromkeys(("out", "a", "b"), x.cpu()),
 }
 

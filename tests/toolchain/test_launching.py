@@ -50,7 +50,7 @@ REFUSED = {
     "the output overlaps an input": lambda c: {"b": c["out"]},
     "alpha or beta is not 1": lambda c: {"alpha": 2},
     "the bias is not one contiguous row": lambda c: {"bias": c["a"]},
-    "one is in a private format, and only b may be in FRACTAL_NZ": lambda c: {
+    "one is in a private format, and only weights may be in FRACTAL_NZ": lambda c: {
         "a": in_fractals(c["a"])
     },
     "b is only a part or a reshape of a tensor in FRACTAL_NZ": lambda c: {
@@ -75,7 +75,7 @@ def test_each_operand_must_have_the_dtype_that_the_kernel_declares(kernel):
     for name in call:
         assert "other dtypes" in kernel.why_not(**call | {name: call[name].bfloat16()})
     assert "other extras" in kernel.why_not(**call, extras=[None, call["a"]])
-    assert "more than 4" in kernel.why_not(**call, extras=[None] * 5)
+    assert "more than 12" in kernel.why_not(**call, extras=[None] * 13)
 
 
 def test_parameters_that_overflow_a_buffer_are_refused():

@@ -12,7 +12,7 @@ from catlass_templates.template import MAX_PARAMETERS
 from catlass_templates.tiling import round_up
 from torch_npu_inductor.errors import Error
 
-MAX_EXTRAS = 4
+MAX_EXTRAS = 12
 _OPERAND = struct.Struct("8q")
 # Four operands, the rest of `Matmul`, and the rest of `Call`. Short byte strings end in zeros.
 CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s QQq")
@@ -76,7 +76,7 @@ def operands(index: int, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None)
 def extras(index: int, tensors: Sequence[Tensor | None]) -> bytes:
     if len(tensors) > MAX_EXTRAS:
         raise Unusable(f"there are more than {MAX_EXTRAS} extras")
-    return b"".join([_OPERAND.pack(*_fields(index, tensor)) for tensor in tensors])
+    return b"".join([_OPERAND.pack(*_fields(index, tensor, True)) for tensor in tensors])
 
 
 def workspace(index: int, tensor: Tensor) -> tuple[int, int]:
@@ -85,7 +85,7 @@ def workspace(index: int, tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.nbytes
 
 
-def _fields(index: int, tensor: Tensor | None, is_b: bool = False) -> tuple[int, ...]:
+def _fields(index: int, tensor: Tensor | None, may_be_weight: bool = False) -> tuple[int, ...]:
     """An `Operand`, for a tensor on device `index`."""
     if tensor is None:
         return _ABSENT
@@ -94,8 +94,8 @@ def _fields(index: int, tensor: Tensor | None, is_b: bool = False) -> tuple[int,
     if (word := _TYPE_WORDS.get(tensor.dtype)) is None:
         raise Unusable(f"no kernel takes {tensor.dtype}")
     if (acl_format := _format_getter()(tensor)) not in _PLAIN_FORMATS:
-        if acl_format != _FRACTAL_NZ or not is_b:
-            raise Unusable("one is in a private format, and only b may be in FRACTAL_NZ")
+        if acl_format != _FRACTAL_NZ or not may_be_weight:
+            raise Unusable("one is in a private format, and only weights may be in FRACTAL_NZ")
         return _fractal_fields(tensor, word)
     strides = tensor.stride()
     if len(strides) == 2:
