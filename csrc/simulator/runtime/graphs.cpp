@@ -59,7 +59,7 @@ aclError aclmdlRICaptureBegin(aclrtStream handle, aclmdlRICaptureMode mode) {
   Stream* stream = FindStream(handle);
   if (const aclError error = CheckOwnedByCurrentDevice(stream)) return error;
   if (stream->capture) return Fail(ACL_ERROR_RT_STREAM_CAPTURED, "The stream is being captured.");
-  stream->capture = std::make_shared<Graph>(Graph{stream, mode, std::this_thread::get_id(), {}});
+  stream->capture = std::make_shared<Graph>(Graph{stream, mode, std::this_thread::get_id()});
   return ACL_SUCCESS;
 }
 

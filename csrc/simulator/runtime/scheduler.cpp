@@ -60,11 +60,21 @@ bool Aims(const std::optional<std::string>& fault, const Task& task) {
   std::abort();
 }
 
+void Steer(Stream& stream, const Item& item, Lock& lock) {
+  NpuSimRun run{};
+  lock.unlock();
+  item.task->calls.run(item.task->calls.state, &run);
+  lock.lock();
+  int64_t& free_at_ns = TheMachine().devices[stream.device].free_at_ns;
+  free_at_ns = stream.finished_ns = std::max({stream.finished_ns, item.submitted_ns, free_at_ns});
+}
+
 void Execute(Stream& stream, const Item& item, Lock& lock) {
   Machine& machine = TheMachine();
   Device& device = machine.devices[stream.device];
-  const Task& task = *item.task;
+  const Task& task = item.task->update ? *item.task->update : *item.task;
   if (!device.error.empty()) return;
+  if (!task.is_work) return Steer(stream, item, lock);
   if (Aims(machine.faults.crash, task)) Crash();
   if (Aims(machine.faults.error, task)) {
     device.error = task.name + " failed: a simulated fault was asked for.";
@@ -95,12 +105,50 @@ void Execute(Stream& stream, const Item& item, Lock& lock) {
   if (run.blocks) ++device.launches_by_blocks[run.blocks];
 }
 
+using Condition = std::function<bool()>;
+bool Advance(Stream& stream, const Condition& enough);
+
+// Runs as little of other streams as ends a wait for a word of memory.
+bool RunWriters(Stream& stream, const Task& wait, Lock& lock) {
+  Device& device = TheMachine().devices[stream.device];
+  const Condition over = [&] { return !device.error.empty() || wait.wait_is_over(); };
+  const auto writes = [&](const Item& item) {
+    return item.task && item.task->word == wait.word && !item.task->wait_is_over;
+  };
+  for (size_t index = 0; index < device.streams.size() && !over(); ++index) {
+    Stream& other = device.streams[index];
+    if (std::none_of(other.items.begin(), other.items.end(), writes)) continue;
+    lock.unlock();
+    Advance(other, over);
+    lock.lock();
+  }
+  return over();
+}
+
+// Runs what the first entry of `stream` waits for. False if the entry still cannot start.
+bool ClearTheWay(Stream& stream, Lock& lock) {
+  if (stream.waiting) return false;
+  const Item& next = stream.items.front();
+  bool clear = true;
+  stream.waiting = true;
+  if (const Marker* marker = next.wait.get()) {
+    lock.unlock();
+    clear = Advance(*marker->stream, [&] { return marker->time_ns.has_value(); });
+    lock.lock();
+  } else if (next.task && next.task->wait_is_over) {
+    clear = RunWriters(stream, *next.task, lock);
+  }
+  stream.waiting = false;
+  return clear;
+}
+
 // Runs the entries of `stream`, and all that they wait for, until it is empty or `enough`.
-void Advance(Stream& stream, const std::function<bool()>& enough) {
+bool Advance(Stream& stream, const Condition& enough) {
   for (;;) {
     Item item;  // Declared first, so that it is released after the lock.
     Lock lock(TheMachine().mutex);
-    if (stream.items.empty() || enough()) return;
+    if (stream.items.empty() || enough()) return true;
+    if (!ClearTheWay(stream, lock)) return false;
     item = std::move(stream.items.front());
     stream.items.pop_front();
     if (item.task) {
@@ -108,32 +156,28 @@ void Advance(Stream& stream, const std::function<bool()>& enough) {
     } else if (item.record) {
       item.record->time_ns = stream.finished_ns = std::max(stream.finished_ns, item.submitted_ns);
     } else {
-      const Marker& marker = *item.wait;
-      lock.unlock();
-      Advance(*marker.stream, [&] { return marker.time_ns.has_value(); });
-      lock.lock();
-      stream.finished_ns = std::max(stream.finished_ns, marker.time_ns.value_or(0));
+      stream.finished_ns = std::max(stream.finished_ns, item.wait->time_ns.value_or(0));
     }
   }
 }
 
-void TakeTurn(Stream& stream, const std::function<bool()>& enough) {
-  if (inside_task) return;  // A destructor that Python ran in the middle of a task.
+bool TakeTurn(Stream& stream, const Condition& enough) {
+  if (inside_task) return true;  // A destructor that Python ran in the middle of a task.
   Turn turn;
-  Advance(stream, enough);
+  return Advance(stream, enough);
 }
 
 }  // namespace
 
-void RunStream(Stream& stream) {
-  TakeTurn(stream, [] { return false; });
+bool RunStream(Stream& stream) {
+  return TakeTurn(stream, [] { return false; });
 }
 
-void RunUntil(const Marker& marker) {
-  TakeTurn(*marker.stream, [&] { return marker.time_ns.has_value(); });
+bool RunUntil(const Marker& marker) {
+  return TakeTurn(*marker.stream, [&] { return marker.time_ns.has_value(); });
 }
 
-void RunDevice(int32_t index) {
+bool RunDevice(int32_t index) {
   std::vector<Stream*> streams;
   Lock lock(TheMachine().mutex);
   for (Stream& stream : TheMachine().devices[index].streams) streams.push_back(&stream);
@@ -142,7 +186,9 @@ void RunDevice(int32_t index) {
     return a->last_submitted_ns > b->last_submitted_ns;
   });
   lock.unlock();
-  for (Stream* stream : streams) RunStream(*stream);
+  bool finished = true;
+  for (Stream* stream : streams) finished &= RunStream(*stream);
+  return finished;
 }
 
 void RunEverything() {
@@ -187,21 +233,21 @@ aclError Launch(aclrtStream handle, std::shared_ptr<Task> task, bool may_block) 
   Stream* stream = FindStream(handle);
   if (const aclError error = CheckOwnedByCurrentDevice(stream)) return error;
   task->mixed_block_limit = MixedBlockLimit(*stream);
+  if (stream->to_update) return SubmitUpdate(*stream, task);
   if (stream->capture) {
+    if (const aclError error = JoinOpenGroup(*stream, task)) return error;
     stream->capture->tasks.push_back(std::move(task));
     ++stream->progress[stream];
     return ACL_SUCCESS;
   }
-  CurrentDevice()->host_ns += kLaunchNs;
+  CurrentDevice()->host_ns += task->is_work ? kLaunchNs : kEventNs;
   Submit(*stream, {std::move(task)});
   lock.unlock();
   if (may_block) WaitForRoom(*stream);
   return ACL_SUCCESS;
 }
 
-// torch_npu's queue thread makes these calls, and that thread must never run a task: the thread
-// that waits for it keeps Python's lock.
-aclError LaunchBuiltIn(aclrtStream handle, const char* name, std::function<double()> run) {
+std::shared_ptr<Task> BuiltIn(const char* name, std::function<double()> run) {
   using Body = std::function<double()>;
   const NpuSimTask calls{name, new Body(std::move(run)),
                          [](void* body, NpuSimRun* result) {
@@ -209,7 +255,13 @@ aclError LaunchBuiltIn(aclrtStream handle, const char* name, std::function<doubl
                            return true;
                          },
                          [](void* body) { delete static_cast<Body*>(body); }};
-  return Launch(handle, std::make_shared<Task>(calls), false);
+  return std::make_shared<Task>(calls);
+}
+
+// torch_npu's queue thread makes these calls, and that thread must never run a task: the thread
+// that waits for it keeps Python's lock.
+aclError LaunchBuiltIn(aclrtStream handle, const char* name, std::function<double()> run) {
+  return Launch(handle, BuiltIn(name, std::move(run)), false);
 }
 
 }  // namespace npu_sim

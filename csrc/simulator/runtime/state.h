@@ -38,7 +38,15 @@ struct Task {
   NpuSimTask calls;
   bool timing_only = false;
   uint32_t mixed_block_limit = UINT32_MAX;  // As it stood at the launch.
+  bool is_work = true;                      // False if it only steers a stream: not counted.
+  std::shared_ptr<Task> update;             // What a graph runs in place of this task.
+  // A task that waits for a word of device memory, or writes one.
+  const void* word = nullptr;
+  std::function<bool()> wait_is_over;
 };
+
+// Captured tasks that can be replaced later. Their graph owns the group.
+using TaskGroup = std::vector<std::shared_ptr<Task>>;
 
 using CoreLimits = std::map<aclrtDevResLimitType, uint32_t>;
 
@@ -72,6 +80,8 @@ struct Graph {
   aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
   std::thread::id thread;
   std::vector<std::shared_ptr<Task>> tasks;
+  std::deque<TaskGroup> groups;
+  const Stream* grouping = nullptr;  // The stream whose tasks are joining the last group.
 };
 
 struct Stream {
@@ -83,6 +93,8 @@ struct Stream {
   CoreLimits core_limits;
   std::shared_ptr<Graph> capture;
   Progress progress;
+  std::optional<std::deque<std::shared_ptr<Task>>> to_update;  // Set while an update is open.
+  bool waiting = false;  // Other streams are being run to let its first entry start.
 };
 
 struct Device {
@@ -142,21 +154,26 @@ int32_t CurrentIndex();
 
 // scheduler.cpp
 aclError Launch(aclrtStream handle, std::shared_ptr<Task> task, bool may_block);
+std::shared_ptr<Task> BuiltIn(const char* name, std::function<double()> run);
 aclError LaunchBuiltIn(aclrtStream handle, const char* name, std::function<double()> run);
 // Needs the lock.
 void Submit(Stream& stream, Item item);
 aclError CheckOwnedByCurrentDevice(const Stream* stream);
 aclError StickyError(const Device& device);
-// These run tasks, so the lock must be free.
-void RunStream(Stream& stream);
-void RunUntil(const Marker& marker);
-void RunDevice(int32_t index);
+// These run tasks, so the lock must be free. False means a wait that no queued work can end.
+bool RunStream(Stream& stream);
+bool RunUntil(const Marker& marker);
+bool RunDevice(int32_t index);
 void RunEverything();
 void WaitForRoom(Stream& stream);
 
 // graphs.cpp; both need the lock.
 aclError CheckSynchronousCallAllowed(const char* call);
 aclError WaitInCapture(Stream& stream, const Marker& marker);
+
+// task_updates.cpp; both need the lock.
+aclError JoinOpenGroup(const Stream& stream, const std::shared_ptr<Task>& task);
+aclError SubmitUpdate(Stream& stream, const std::shared_ptr<Task>& task);
 
 // core_limits.cpp; needs the lock.
 uint32_t MixedBlockLimit(const Stream& stream);

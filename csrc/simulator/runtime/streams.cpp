@@ -27,7 +27,15 @@ bool IsBeingCaptured(const Marker& marker) {
   return graph && graph->origin->capture == graph;
 }
 
+// When work ends that is stuck behind a wait.
+constexpr int64_t kNever = INT64_MAX;
+
 aclError FinishWaiting(Device& device, int64_t until_ns) {
+  if (until_ns == kNever) {
+    return Fail(ACL_ERROR_RT_WAIT_TIMEOUT,
+                "A stream waits for an external event that no queued work records. "
+                "Record it before synchronising.");
+  }
   device.host_ns = std::max(device.host_ns, until_ns) + kSynchroniseNs;
   return StickyError(device);
 }
@@ -36,7 +44,7 @@ aclError FinishWaiting(Device& device, int64_t until_ns) {
 bool Poll(Device& device, int64_t finished_ns) {
   device.host_ns += device.next_query_ns;
   const bool finished = finished_ns <= device.host_ns;
-  device.next_query_ns = finished ? kQueryNs : 2 * device.next_query_ns;
+  device.next_query_ns = finished || finished_ns == kNever ? kQueryNs : 2 * device.next_query_ns;
   return finished;
 }
 
@@ -48,9 +56,9 @@ aclError AskAboutStream(aclrtStream handle, const char* call, Answer answer) {
   if (!stream) return ACL_ERROR_RT_PARAM_INVALID;
   if (stream->capture) return RefuseCaptured(ACL_ERROR_RT_STREAM_CAPTURED, call);
   lock.unlock();
-  RunStream(*stream);
+  const bool finished = RunStream(*stream);
   lock.lock();
-  return answer(TheMachine().devices[stream->device], stream->finished_ns);
+  return answer(TheMachine().devices[stream->device], finished ? stream->finished_ns : kNever);
 }
 
 // The same for an event. One that was never recorded, or only in a graph, counts as complete.
@@ -65,9 +73,10 @@ aclError AskAboutEvent(aclrtEvent handle, const char* call, Answer answer) {
   lock.unlock();
   // What the task queue still holds has been asked for, so the host's clock must include it.
   DrainTaskQueue(marker->stream->device);
-  RunUntil(*marker);
+  const bool reached = RunUntil(*marker);
   lock.lock();
-  return answer(TheMachine().devices[marker->stream->device], marker->time_ns.value_or(0));
+  return answer(TheMachine().devices[marker->stream->device],
+                reached ? marker->time_ns.value_or(0) : kNever);
 }
 
 aclError ReadTime(aclrtEvent handle, int64_t* time_ns) {
@@ -140,9 +149,8 @@ aclError aclrtSynchronizeDevice() {
     if (stream.capture) return RefuseCaptured(ACL_ERROR_RT_STREAM_CAPTURED, "Synchronising");
   }
   lock.unlock();
-  RunDevice(CurrentIndex());
+  int64_t finished_ns = RunDevice(CurrentIndex()) ? 0 : kNever;
   lock.lock();
-  int64_t finished_ns = 0;
   for (const Stream& stream : device->streams) {
     finished_ns = std::max(finished_ns, stream.finished_ns);
   }
@@ -152,8 +160,10 @@ aclError aclrtSynchronizeDevice() {
 aclError aclrtSynchronizeDeviceWithTimeout(int32_t) { return aclrtSynchronizeDevice(); }
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent* handle, uint32_t flags) {
+  // torch_npu makes its external events of aclrtValueWait and aclrtValueWrite, not of this flag.
   if (flags == ACL_EVENT_EXTERNAL || flags == ACL_EVENT_IPC) {
-    return Fail(ACL_ERROR_API_NOT_SUPPORT, "External and interprocess events are not simulated.");
+    return Fail(ACL_ERROR_API_NOT_SUPPORT,
+                "ACL_EVENT_EXTERNAL and interprocess events are not simulated.");
   }
   Lock lock(TheMachine().mutex);
   *handle = reinterpret_cast<aclrtEvent>(++TheMachine().events_created);
