@@ -12,7 +12,10 @@ def idle_simulator():
         pytest.skip("this tests the simulator, and npu is a card")
     devices = range(torch.accelerator.device_count())
     for device in devices:
-        torch.accelerator.synchronize(device)
+        # torch_npu aborts in a backward pass if a device was started without its streams.
+        with torch.npu.device(device):
+            torch.npu.current_stream()
+            torch.npu.synchronize()
     yield
     for device in devices:
         control.clear_error(device)

@@ -6,7 +6,7 @@ Each change is made when its module is imported, so a process that compiles noth
 import functools
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from _torch_npu_inductor_hook import after_import
@@ -15,9 +15,9 @@ _CHANGES: dict[str, Callable[[Any], None]] = {}
 _interpreter = SimpleNamespace()
 
 
-def install(math: Any, load_kernels: Callable[[], Any]) -> None:
-    """`math` has LIBDEVICE and EXTENSION. `load_kernels` gives what stands in for autotuning."""
-    _interpreter.math, _interpreter.load_kernels = math, load_kernels
+def install(math: Any, driver: type, load_kernels: Callable[[], Any]) -> None:
+    """`math` has LIBDEVICE and EXTENSION. `load_kernels` gives what tiles and launches kernels."""
+    _interpreter.math, _interpreter.driver, _interpreter.load_kernels = math, driver, load_kernels
     for name, change in _CHANGES.items():
         after_import(name, functools.partial(_apply, name, change))
 
@@ -34,6 +34,23 @@ def _apply(name: str, change: Callable[[Any], None]) -> None:
 
 def _changes(name: str) -> Callable[[Callable[[Any], None]], None]:
     return functools.partial(_CHANGES.__setitem__, name)
+
+
+@_changes("triton")
+def _become_triton_ascend(module: Any) -> None:
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        _interpreter.load_kernels().launch_by_hand(kernel, *args, **kwargs)
+
+    no_compiler = SimpleNamespace(supports_target=lambda target: False)
+    backends = module.backends
+    backends.backends["ascend"] = backends.Backend(no_compiler, _interpreter.driver)
+    module.JITFunction.run = run
+    math = _interpreter.math
+    cann = ModuleType("triton.language.extra.cann")
+    module.language.extra.cann = sys.modules[cann.__name__] = cann
+    for library in (math.LIBDEVICE, math.EXTENSION):
+        sys.modules[library.__name__] = library
+        setattr(cann, library.__name__.rpartition(".")[2], library)
 
 
 @_changes("torch.utils._triton")
@@ -53,12 +70,8 @@ def _start_no_compile_workers(module: Any) -> None:
 
 @_changes("torch._inductor.runtime.triton_helpers")
 def _stand_in_for_triton_ascend(module: Any) -> None:
-    triton_math = _interpreter.math
     module.set_driver_to_gpu = lambda: None
-    module.libdevice = triton_math.LIBDEVICE
-    module.tl.extra.cann = SimpleNamespace(
-        libdevice=triton_math.LIBDEVICE, extension=triton_math.EXTENSION
-    )
+    module.libdevice = _interpreter.math.LIBDEVICE
 
 
 @_changes("torch_npu._inductor.runtime.triton_helpers")

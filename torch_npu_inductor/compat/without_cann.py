@@ -1,12 +1,25 @@
-"""What torch_npu's own import must skip on a machine without CANN. It imports no torch."""
+"""What torch_npu must do without on a machine without CANN. It imports no torch."""
 
 import sys
+from typing import Any
 
 from _torch_npu_inductor_hook import after_import
 
 _REGISTRY = "torch_npu._init.registry.registry_manager"
+_ATB = "torch_npu.op_plugin.atb._atb_ops"
 
 
 def skip_package_check() -> None:
     """That check prints to stdout that CANN is missing."""
     after_import(_REGISTRY, lambda: setattr(sys.modules[_REGISTRY], "_cann_package_check", bool))
+
+
+def replace_atb(kernels: dict[str, Any], missing: Any) -> None:
+    """Stands in for the library of ATB's operators. `missing(name)` runs for all but `kernels`."""
+    import torch_npu
+
+    module: Any = sys.modules[_ATB]
+    module._register_atb_extensions = lambda: None
+    for owner, names in ((torch_npu, module.API_LIST), (module.ATB_MODULE, module.ATB_API_LIST)):
+        for name in names:
+            setattr(owner, name, kernels.get(name) or missing(name))

@@ -32,13 +32,14 @@ def after_torch_npu() -> None:
         return
     from torch_npu_inductor.compat import dispatcher
     from torch_npu_inductor.simulator import control
-    from torch_npu_inductor.simulator.aten import registration
+    from torch_npu_inductor.simulator.aten import atb_operators, registration
     from torch_npu_inductor.simulator.clock import matmul_model
     from torch_npu_inductor.simulator.triton import backend as triton_backend
 
     matmul_model.coefficients(runtime.chip())  # A bad refit is reported now, not from a task.
     control.apply_environment()
     registration.register_operators()
+    atb_operators.install()
     triton_backend.install()
     dispatcher.when_device_starts(_announce)
 

@@ -19,6 +19,7 @@ from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 INNER_LIMIT = 65535
+FLOATS = (float16, bfloat16, float32)
 # torch_npu's operators take a dtype as its number in c10::ScalarType.
 _DTYPES = {1: int8, 3: int32, 5: float16, 6: float32, 15: bfloat16}
 _FP19_MASK = 0xFFFFE000
@@ -60,7 +61,8 @@ class VendorCall:
 
     def simulate_without(self, *names: str) -> None:
         for name in names:
-            self.simulate_only(not (isinstance(self[name], Tensor) or self[name]), name)
+            given = self.arguments.get(name)  # An older torch_npu has fewer arguments.
+            self.simulate_only(not (isinstance(given, Tensor) or given), name)
 
     def dtype(self, name: str, default: torch.dtype) -> torch.dtype:
         code = self[name]
@@ -84,17 +86,23 @@ def vendor_kernel(overload: Any, step: Callable[[VendorCall], Any]) -> Callable[
     return lambda *args, **kwargs: step(VendorCall(overload, args, kwargs))
 
 
+def vendor_kernels(**steps: Callable[[VendorCall], Any]) -> dict[str, Callable[..., Any]]:
+    """Device kernels for those of the named operators that this torch_npu has."""
+    table = {}
+    for name, step in steps.items():
+        base, _, overload = name.partition(".")
+        if packet := getattr(torch.ops.npu, base, None):
+            table[f"npu::{name}"] = vendor_kernel(getattr(packet, overload or "default"), step)
+    return table
+
+
 def kernels() -> dict[str, Callable[..., Any]]:
     """Device kernels by operator name."""
-    steps = {
-        "npu_quant_matmul": _quant_matmul,
-        "npu_trans_quant_param": _trans_quant_param,
-        "npu_dynamic_quant": _dynamic_quant,
-    }
-    return {
-        f"npu::{name}": vendor_kernel(getattr(torch.ops.npu, name).default, step)
-        for name, step in steps.items()
-    }
+    return vendor_kernels(
+        npu_quant_matmul=_quant_matmul,
+        npu_trans_quant_param=_trans_quant_param,
+        npu_dynamic_quant=_dynamic_quant,
+    )
 
 
 def on_host(kept: Any) -> Any:
@@ -230,5 +238,10 @@ def _quantise_rows(given: Arguments) -> tuple[Tensor, Tensor]:
     rows = given["input"].float()
     if given["smooth_scales"] is not None:
         rows = rows * given["smooth_scales"].float()
+    return quantised_rows(rows)
+
+
+def quantised_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Float32 rows as whole numbers in int8's range, and the scale of each row."""
     scale = rows.abs().amax(-1) / torch.iinfo(int8).max
     return (rows / scale.unsqueeze(-1)).nan_to_num(0).round(), scale

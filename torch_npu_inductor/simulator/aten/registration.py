@@ -14,9 +14,14 @@ from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.aten import (
     attention,
+    collectives,
     grouped_operators,
     matmul_operators,
+    paged_attention,
     quant_operators,
+    quantisers,
+    rotary_operators,
+    routing_operators,
     special_operators,
 )
 from torch_npu_inductor.simulator.aten.operators import HostOperator
@@ -24,6 +29,20 @@ from torch_npu_inductor.simulator.runtime import NotSimulated
 
 Kernel = Callable[..., Any]
 
+_NAMESPACES = ("aten", "npu", "c10d")
+# Each has `kernels()`, for the operators that are more than a CPU kernel run later.
+_SPECIAL = (
+    attention,
+    collectives,
+    grouped_operators,
+    matmul_operators,
+    paged_attention,
+    quant_operators,
+    quantisers,
+    rotary_operators,
+    routing_operators,
+    special_operators,
+)
 # torch_npu's kernels for these need only the runtime, or call other operators.
 _KEPT = frozenset(
     """
@@ -41,9 +60,8 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def register_operators() -> None:
-    special = {**special_operators.kernels(), **attention.kernels(), **matmul_operators.kernels()}
-    special |= quant_operators.kernels() | grouped_operators.kernels()
-    _libraries.update({space: torch.library.Library(space, "IMPL") for space in ("aten", "npu")})
+    special = {name: kernel for module in _SPECIAL for name, kernel in module.kernels().items()}
+    _libraries.update({space: torch.library.Library(space, "IMPL") for space in _NAMESPACES})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in _device_operators():

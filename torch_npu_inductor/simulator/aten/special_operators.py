@@ -26,6 +26,8 @@ def kernels() -> dict[str, Kernel]:
         "aten::clone": _clone,
         "aten::zero_": _zeroing(HostOperator(aten.zero_.default)),
         "aten::fill_.Scalar": _zeroing(HostOperator(aten.fill_.Scalar)),
+        "aten::histc": HostOperator(aten.histc.default, _histc),
+        "aten::histc.out": HostOperator(aten.histc.out, _histc),
         "npu::_npu_dtype_cast": _cast,
         "npu::_npu_dtype_cast_backward": _cast,
         "npu::npu_gather_backward": _gather_backward,
@@ -106,6 +108,12 @@ def _clone(tensor: Tensor, memory_format: torch.memory_format | None = None) -> 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+def _histc(values: Tensor, bins: int = 100, *limits: float, out: Tensor | None = None) -> Tensor:
+    """The CPU's kernel takes no integers, and a card's does."""
+    counts = torch.histc(values if values.is_floating_point() else values.double(), bins, *limits)
+    return counts.to(values.dtype) if out is None else out.resize_(bins).copy_(counts)
 
 
 def _gather_backward(grad: Tensor, sizes: list[int], dim: int, index: Tensor, _: bool) -> Tensor:

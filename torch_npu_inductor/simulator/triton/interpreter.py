@@ -72,10 +72,7 @@ def placeholder(kind: str) -> Any:
 def _execute(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], kind: type) -> None:
     builder = interpreter.interpreter_builder
     with _interpreting(kind), np.errstate(all="ignore"):
-        values = {
-            p.name: tl.constexpr(arguments[p.name]) if p.is_constexpr else _value(arguments[p.name])
-            for p in kernel.params
-        }
+        values = {p.name: _parameter(p, arguments[p.name]) for p in kernel.params}
         builder.set_grid_dim(*grid)
         for index in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*index)
@@ -100,7 +97,20 @@ def _charge(function: str, *operands: Any) -> None:
         )
 
 
+def _parameter(parameter: Any, argument: Any) -> Any:
+    if parameter.is_constexpr:
+        return None if argument is None else tl.constexpr(argument)
+    if parameter.annotation_type and isinstance(argument, int | float):
+        dtype = tl.str_to_ty(parameter.annotation_type, None)
+        return interpreter.interpreter_semantic.scalar_constant(argument, dtype)
+    return _value(argument)
+
+
 def _value(argument: Any) -> Any:
+    if argument is None or isinstance(argument, str | tl.dtype | tl.constexpr):
+        return argument
+    if isinstance(argument, list):
+        return tl.tuple([_value(item) for item in argument])
     if not isinstance(argument, Operand):
         return interpreter.interpreter_semantic.to_tensor(argument, False)
     pointer = tl.pointer_type(_TYPES[argument.dtype])
@@ -147,7 +157,9 @@ class _Builder(interpreter.InterpreterBuilder):
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
         if left.dtype.scalar != tl.bfloat16:
             _charge(operation.__name__, left, right)
-            return super().binary_op(left, right, operation)
+            result = super().binary_op(left, right, operation)
+            # Triton leaves a comparison its operands' type.
+            return _Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
         left, right = (self.cast_impl(side, tl.float32) for side in (left, right))
         return self._narrowed(self.binary_op(left, right, operation))
 
@@ -162,9 +174,7 @@ class _Builder(interpreter.InterpreterBuilder):
         return super().ternary_op(first, second, third, operation)
 
     def _narrowed(self, result: Any) -> Any:
-        if result.data.dtype == np.bool_:
-            return _Handle(result.data, tl.int1)
-        return self.cast_impl(result, tl.bfloat16)
+        return result if result.dtype == tl.int1 else self.cast_impl(result, tl.bfloat16)
 
     def create_erf(self, operand: Any) -> Any:
         _charge("erf", operand)

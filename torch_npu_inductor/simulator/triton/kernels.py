@@ -1,13 +1,14 @@
-"""Inductor's Triton kernels as tasks on the simulated device."""
+"""Triton kernels, Inductor's and the user's own, as tasks on the simulated device."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torch_npu_inductor.compat import triton_backend
+from torch_npu_inductor.compat import dispatcher, triton_backend
 from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
@@ -72,6 +73,38 @@ class InterpretedKernel:
             )
 
         tasks.launch(self.inductor_meta.get("kernel_name", self.fn.__name__), device, body, stream)
+
+
+@tasks.hidden_from_dynamo
+def launch_by_hand(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    """`kernel[grid](...)`. Keywords that are not the kernel's are options for a compiler."""
+    if warmup:
+        return
+    bound = kernel.signature.bind(
+        *args, **{name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    )
+    bound.apply_defaults()
+    name, device = kernel.fn.__name__, dispatcher.current_device()
+    for argument, value in bound.arguments.items():
+        for tensor in find(value, Tensor):
+            if tensor.device != torch.device("npu", device):
+                raise ValueError(
+                    f"{name} runs on npu:{device}, and its argument {argument} is on "
+                    f"{tensor.device}. Move the tensor, or make its device current."
+                )
+    sizes = grid(dict(bound.arguments)) if callable(grid) else grid
+    programs = (*map(int, sizes), 1, 1)[:3]
+    arguments = {
+        p.name: value if p.is_constexpr else replace(value, Tensor, Operand.of)
+        for p, value in zip(kernel.params, bound.arguments.values(), strict=True)
+    }
+    ranges = [(operand.address, operand.bytes) for operand in find(arguments, Operand)]
+
+    def body(run: tasks.Run) -> float:
+        work = triton_interpreter.run(kernel, programs, arguments)
+        return operator_clock.streaming_ns(run.device, ranges, vector_elements=work)
+
+    tasks.launch(name, device, body)
 
 
 def with_large_blocks(

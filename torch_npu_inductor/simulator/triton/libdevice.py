@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -35,8 +36,9 @@ _SAME_NAMES = """
     """.split()  # noqa: SIM905
 
 
-class _Library:
+class _Library(ModuleType):
     def __init__(self, name: str, functions: dict[str, Callable[..., torch.Tensor]]) -> None:
+        super().__init__(f"triton.language.extra.cann.{name}")
         self._name, self._functions = name, functions
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
