@@ -28,7 +28,7 @@ def measure(chip_name: str) -> None:
     from torch_npu_inductor.device import DeviceManager
     from torch_npu_inductor.simulator import control
     from torch_npu_inductor.toolchain import Kernel
-    from torch_npu_inductor.tuning.stopwatch import median_time_us
+    from torch_npu_inductor.tuning.measure.stopwatch import median_time_us
 
     chip = DeviceManager("npu").chip
     empty = partial(torch.empty, dtype=torch.float16, device="npu")

@@ -13,10 +13,10 @@ import catlass_templates
 from catlass_templates import Problem
 from torch_npu_inductor import NPUDeviceBenchmarkMixin, toolchain
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.tuning.operands import Operands
-from torch_npu_inductor.tuning.race import race
-from torch_npu_inductor.tuning.stopwatch import Stopwatch
+from torch_npu_inductor.tuning.measure.race import race
+from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 
 SHAPES = [(64, 128, 256), (512, 1024, 2048), (2048, 2048, 3072), (4096, 4096, 4096)]
 SHAPES += [(6912, 6912, 6912)]
@@ -28,7 +28,7 @@ manager = DeviceManager("npu")
 def best_kernel(problem):
     config = catlass_templates.candidates(problem, manager.chip).fitting[0]
     kernel = toolchain.Kernel(config.source(problem, manager.chip), manager.chip)
-    tensors = Operands.for_matmul(problem, manager.device).tensors[:3]
+    tensors = operator_for(problem).operands(problem, manager.device).tensors[:3]
     workspace = tensors[0].new_empty(kernel.workspace_bytes(*tensors), dtype=torch.uint8)
     return functools.partial(kernel, *tensors, workspace=workspace)
 

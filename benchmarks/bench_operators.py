@@ -62,12 +62,12 @@ def measure(chip_name: str) -> None:
     from torch_npu_inductor.device import DeviceManager
     from torch_npu_inductor.settings import Settings
     from torch_npu_inductor.simulator import control
-    from torch_npu_inductor.tuning.lineup import Offer
+    from torch_npu_inductor.tuning.offer import Offer
+    from torch_npu_inductor.tuning.store.disk_cache import DiskCache
     from torch_npu_inductor.tuning.tuner import Tuner
-    from torch_npu_inductor.tuning.winners import WinnerCache
 
     manager, ratios = DeviceManager("npu"), []
-    tuner = Tuner(Settings(max_candidates=CANDIDATES), WinnerCache(None), verify=False)
+    tuner = Tuner(Settings(max_candidates=CANDIDATES), DiskCache(None), verify=False)
     print(f"{chip_name}, simulated µs")
     print(f"{'':<37}tokens     ours   vendor    limit  of limit  kernel")
     with control.timing_only():

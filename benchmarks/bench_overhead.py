@@ -18,7 +18,7 @@ import torch
 from catlass_templates import MatmulConfig, Problem
 from torch_npu_inductor import results, toolchain
 from torch_npu_inductor.device import DeviceManager
-from torch_npu_inductor.inductor.compiled import CatlassMatmul
+from torch_npu_inductor.runtime import Binary, Launcher, Plan
 
 CALLS, ROUNDS, IMPORTS = 100, 41, 3
 SIDE = 16
@@ -39,13 +39,14 @@ def generated_call(
 ) -> Callable[[], object]:
     problem = replace(Problem.dense(SIDE, SIDE, SIDE, op=op), alpha=alpha)
     source = MatmulConfig(SIDE, SIDE, SIDE, SIDE, splits=splits).source(problem, device.chip)
-    fields = results.untimed(op, (SIDE, SIDE, SIDE, 1), problem.dtype.value, "").to_dict()
-    matmul = CatlassMatmul(problem, {SIDE: toolchain.Kernel(source, device.chip)}, fields)
+    binary = Binary(source, toolchain.binary_key(source, device.chip))
+    result = results.TuningResult(op, SIDE, SIDE, SIDE, 1, "float16", "catlass", source.name, True)
+    matmul = Launcher(Plan(problem, device.chip.name, ((SIDE, binary),)), results.record(result))
     a, b, out = (torch.ones(SIDE, SIDE).half().to(device.device) for _ in range(3))
     call = partial(matmul, a, b, *([b[0]] if problem.bias else []), out=out)
     call()
     assert out.cpu().eq(alpha * SIDE + bool(problem.bias)).all()
-    assert results.report()[-1].reason == "", "ATen ran in the kernel's place"
+    assert results.report()[-1].reason is None, "ATen ran in the kernel's place"
     return call
 
 

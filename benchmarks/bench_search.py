@@ -13,12 +13,12 @@ from sweeps import Timer, add_options, for_each_chip, timing_only
 
 from catlass_templates import Problem, candidates
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning.entrants import AtenEntrant, CatlassEntrant
-from torch_npu_inductor.tuning.operands import Operands
+from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
 from torch_npu_inductor.tuning.search import USUAL_CANDIDATES, Search
+from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 from torch_npu_inductor.tuning.tuner import Tuner
-from torch_npu_inductor.tuning.winners import WinnerCache
 
 SHAPES, FULL_SHAPES = 200, 400
 OTHER_SHAPES = 16
@@ -116,15 +116,15 @@ def torch_npu_launches(problem, manager):
 
     chip, launches = manager.chip, 0
     kernels = [c.source(problem, chip) for c in candidates(problem, chip).fitting[:4]]
-    tensors = Operands.for_matmul(problem, manager.device).tensors
+    tensors = operator_for(problem).operands(problem, manager.device).tensors
 
     def counted(launch):
         nonlocal launches
         launches += 1
         launch()
 
-    for entrant in (AtenEntrant(problem.op), *(CatlassEntrant(k, chip) for k in kernels)):
-        with entrant.bind(problem, tensors) as launch:
+    for choice in (VendorChoice.of(problem), *(CatlassChoice(k, chip) for k in kernels)):
+        with choice.bind(problem, tensors) as launch:
             NPUDeviceBenchmarkMixin()._bench(functools.partial(counted, launch))
     return launches
 
@@ -134,7 +134,7 @@ def compare_launches(full):
     print("Matmul launches to tune one problem; ours | torch_npu's with five choices")
     with contextlib.ExitStack() as stack:
         stack.enter_context(timing_only(manager))
-        cache = WinnerCache(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        cache = DiskCache(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         tuner = Tuner(Settings(), cache, verify=not manager.simulated)
         for shape in COUNTED_SHAPES + FULL_COUNTED_SHAPES * full:
             problem = Problem.dense(*shape, layout="NT")

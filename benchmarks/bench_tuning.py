@@ -13,9 +13,9 @@ from catlass_templates import Problem
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.tuning.stopwatch import median_time_us
+from torch_npu_inductor.tuning.measure.stopwatch import median_time_us
+from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 from torch_npu_inductor.tuning.tuner import Tuner
-from torch_npu_inductor.tuning.winners import WinnerCache
 
 WEIGHTS = [(768, 768), (3072, 768), (1024, 4096)]  # n and k of a linear layer
 ROWS = [1, 2, 7, 17, 33, 50, 65, 100, 129, 200, 300, 400, 513, 777, 1100, 1500, 2100, 3000, 4096]
@@ -25,7 +25,7 @@ manager = DeviceManager("npu")
 def dynamic_against_static():
     """The graph is tuned with the default settings, and verified, at a hint of 8 rows."""
     torch_npu_inductor.enable()
-    static = Tuner(Settings(), WinnerCache(None), verify=False)
+    static = Tuner(Settings(), DiskCache(None), verify=False)
     print("A dynamic graph's simulated time over that of static tuning, for m =", *ROWS)
     ratios = []
     for n, k in WEIGHTS:
@@ -56,7 +56,7 @@ def thousandth_against_hundredth():
     """Shapes of equal work, each stored in the cache and in a tuning file."""
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(max_candidates=2, tuning_file=Path(folder) / "tuning.json")
-        tuner, seconds = Tuner(settings, WinnerCache(Path(folder))), []
+        tuner, seconds = Tuner(settings, DiskCache(Path(folder))), []
         for index in range(1050):
             problem = Problem.dense(33 + index % 10, 33 + index // 10 % 10, 33 + index // 100)
             started = time.process_time()

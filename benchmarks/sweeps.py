@@ -13,10 +13,10 @@ from catlass_templates.cost.model import tiling_of
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, PUBLISHED
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import ascendc, control
-from torch_npu_inductor.tuning.entrants import CatlassEntrant
-from torch_npu_inductor.tuning.stopwatch import Stopwatch
-from torch_npu_inductor.tuning.vendor import operator_for
+from torch_npu_inductor.tuning.choices import CatlassChoice
+from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 
 CARD_SAMPLES = 5
 SIMULATED_CHIPS = ("Ascend910B1", "Ascend950PR_9589")
@@ -82,7 +82,7 @@ class Timer:
         source = config.source(problem, self.chip)
         if source.text not in self._loaded:  # Else each config would load and unload it.
             self._loaded[source.text] = toolchain.Kernel(source, self.chip)
-        with CatlassEntrant(source, self.chip).bind(problem, tensors) as launch:
+        with CatlassChoice(source, self.chip).bind(problem, tensors) as launch:
             if self.manager.simulated:  # Its clock gives the same time at every launch.
                 return self._stopwatch.sample(launch)
             launch()

@@ -33,6 +33,8 @@ class Node:
     value: int | float | str | None = None
 
     def __post_init__(self) -> None:
+        if self.op == "constant" and isinstance(self.value, str):  # JSON has no inf or nan.
+            object.__setattr__(self, "value", float(self.value))
         if _ARITY.get(self.op) != len(self.args):
             raise BadTemplate(
                 f"An epilogue has no {self.op!r} of {len(self.args)} arguments. "

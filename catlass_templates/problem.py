@@ -169,6 +169,20 @@ class Problem:
             return self.dtype
         return self.product_dtype or self.out_dtype or self.dtype
 
+    @property
+    def fused_operations(self) -> tuple[str, ...]:
+        """Those in its epilogue. One that only changes the dtype is a cast."""
+        nodes = dict.fromkeys(node for output in self.outputs for node in output.root.walk())
+        return (tuple(node.op for node in nodes if node.args) or ("cast",)) if self.is_fused else ()
+
+    @property
+    def label(self) -> str:
+        """For messages, such as `float16 mm 8x16x24 with relu`."""
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        fused = f" with {', '.join(self.fused_operations)}" if self.is_fused else ""
+        fractal = " in FRACTAL_NZ" * (self.b_format is Format.FRACTAL_NZ)
+        return f"{self.dtype.value} {self.op} {batch}{self.m}x{self.n}x{self.k}{fractal}{fused}"
+
     def extra(self, role: Role) -> Extra | None:
         """The first extra with that role."""
         return next((extra for extra in self.extras if extra.role is role), None)

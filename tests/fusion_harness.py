@@ -11,7 +11,7 @@ from catlass_templates.epilogue_steps import FIRST_CONSTANT, out_dtype
 from catlass_templates.epilogue_tree import Node
 from catlass_templates.families.fused import FusedConfig
 from catlass_templates.problem import Extra
-from torch_npu_inductor.tuning import epilogues
+from torch_npu_inductor.ops import epilogues
 
 PICK = FIRST_CONSTANT - 1  # Its low bits are options of the tiling.
 DRIVER = re.compile(r"Driver<(\d+), (\d+),(.*)>>;", re.DOTALL)

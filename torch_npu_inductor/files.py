@@ -1,5 +1,7 @@
 """Writing files so that no reader, and no crash, ever sees half of one."""
 
+import contextlib
+import glob
 import os
 import shutil
 import uuid
@@ -21,6 +23,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that killed writers left. Call it only under a lock that all writers of `path` take."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.draft"):
+        with contextlib.suppress(PermissionError):  # Another user's, in a sticky folder.
+            draft.unlink()
 
 
 def warn_unwritable(place: Path, error: OSError, what: str) -> None:

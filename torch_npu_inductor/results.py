@@ -4,15 +4,16 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch_npu_inductor import installation
-
 Backend = Literal["catlass", "aten", "triton"]
-Source = Literal["measured", "cached", "predicted"]
+Source = Literal["measured", "cached", "predicted", "untuned"]
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to compute a matmul. `rejected` says why it was not allowed to win."""
+    """One way to compute a matmul. `rejected` says why it was not allowed to win.
+
+    One that is `unfused` leaves the epilogue to a second kernel, and its time is that of both.
+    """
 
     kernel: str
     backend: Backend
@@ -20,6 +21,7 @@ class Candidate:
     launches: int = 0
     rejected: str | None = None
     predicted_us: float | None = None
+    unfused: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,6 @@ class TuningResult:
         return cls(**{**fields, **nested})
 
 
-def aten_kernel(op: str) -> str:
-    return f"npu.{op}" if op.startswith("npu_") else f"aten.{op}"
-
-
-def untimed(op: str, sizes: tuple[int, int, int, int], dtype: str, reason: str) -> TuningResult:
-    """The result for a matmul of these m, n, k and batch that is left to ATen unmeasured."""
-    simulated = installation.is_simulated()
-    return TuningResult(op, *sizes, dtype, "aten", aten_kernel(op), simulated, reason=reason)
-
-
 _compiled: list[TuningResult] = []
 
 
@@ -94,5 +86,5 @@ def amend(place: int, result: TuningResult) -> None:
 
 
 def report() -> list[TuningResult]:
-    """One entry for each matmul that this process has compiled for `npu`, in order."""
+    """One entry for each matmul that this process has compiled or tuned for `npu`, in order."""
     return list(_compiled)

@@ -31,6 +31,7 @@ class Settings:
     mode: Mode = "tune"
     tuning_file: str | os.PathLike[str] | None = None
     share_tuning: bool = False
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, fix: str) -> None:
@@ -49,7 +50,7 @@ class Settings:
         )
         is_time = budget is None or (isinstance(budget, int | float) and budget > 0)
         require("time_budget_s", is_time, "Give seconds, above 0")
-        for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning"):
+        for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning", "verbose"):
             require(name, isinstance(getattr(self, name), bool), "Give True or False")
         are_sizes = isinstance(sizes, Sequence) and all(map(_is_count, sizes))
         require("dynamic_m", are_sizes, "Give a list of sizes, such as [16, 512]")

@@ -7,9 +7,9 @@ import torch
 from compiling import compile_and_check, count_of, seeded
 
 import torch_npu_inductor
+from torch_npu_inductor.runtime import build_failures
 from torch_npu_inductor.toolchain import building
 from torch_npu_inductor.toolchain.bisheng import Bisheng
-from torch_npu_inductor.tuning import build_failures
 
 FAILS = 'echo "$@" >> "$0.calls"; echo "error: no backend for $1" >&2; exit 1'
 SCRIPTS = {

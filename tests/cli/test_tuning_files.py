@@ -13,7 +13,7 @@ from torch_npu_inductor.cli import app
 from torch_npu_inductor.cli.shapes import read_problems
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.tuning import tuner
-from torch_npu_inductor.tuning.tuning_file import TuningFile
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-endpoint=127.0.0.1:0"
 TORCHRUN += ("--rdzv-backend=c10d", "--local-addr=127.0.0.1")
@@ -22,7 +22,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1
 
 @pytest.fixture(autouse=True)
 def no_cached_winners(monkeypatch):
-    monkeypatch.setattr("torch_npu_inductor.inductor.switches.winners_folder", lambda: None)
+    monkeypatch.setattr("torch_npu_inductor.tuning.switches.cache_folder", lambda: None)
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def tune(*arguments):
 def test_ctrl_c_keeps_finished_shapes_and_a_rerun_tunes_only_the_rest(shapes, tmp_path):
     output, measure = tmp_path / "tuned.json", tuner.measure
 
-    def interrupted(lineup, *rest):
-        if lineup.problem.m == 70:
+    def interrupted(choices, *rest):
+        if choices.problem.m == 70:
             os.kill(os.getpid(), signal.SIGINT)
-        return measure(lineup, *rest)
+        return measure(choices, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuner, "measure", interrupted)
@@ -117,10 +117,10 @@ def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, t
     script.write_text(
         "import os, signal\n"
         "from torch_npu_inductor import cli\n"
-        "from torch_npu_inductor.tuning.tuning_file import TuningFile\n"
-        "add = TuningFile.add\n"
+        "from torch_npu_inductor.tuning.store.tuning_file import TuningFile\n"
+        "put = TuningFile.put\n"
         "if os.environ['RANK'] == '0':\n"
-        "    TuningFile.add = lambda *args: (add(*args), os.kill(os.getpid(), signal.SIGKILL))\n"
+        "    TuningFile.put = lambda *args: (put(*args), os.kill(os.getpid(), signal.SIGKILL))\n"
         "cli.main()\n"
     )
     arguments = "tune", shapes, "-o", together, "--candidates=2", "--json"

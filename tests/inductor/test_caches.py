@@ -11,11 +11,10 @@ import catlass_templates
 import torch_npu_inductor
 from catlass_templates import Problem
 from torch_npu_inductor.device import DeviceManager
-from torch_npu_inductor.inductor import switches
 from torch_npu_inductor.simulator import control
 from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.toolchain import deployment
-from torch_npu_inductor.tuning import identity
+from torch_npu_inductor.tuning import identity, switches
 
 
 def twice(x, w):
@@ -67,12 +66,12 @@ def test_a_second_run_anywhere_compiles_and_measures_nothing_and_reports_all(tmp
     assert first["compiler calls"] > 0 and first["launches"] > 1
     assert [(r["backend"], r["source"]) for r in first["report"]] == [
         ("catlass", "measured"),
-        ("aten", "measured"),
+        ("aten", "untuned"),
     ]
     (tmp_path / "first").rename(tmp_path / "moved")
     for later in run("moved"), run("empty", LOAD=tmp_path / "artifacts"):
         assert later == {
-            "report": [{**result, "source": "cached"} for result in first["report"]],
+            "report": [{**first["report"][0], "source": "cached"}, first["report"][1]],
             "compiler calls": 0,
             "launches": 1,
             "graph hits": 1,
@@ -158,7 +157,7 @@ def test_another_graph_reuses_the_winner_unless_caches_are_off():
 
 
 def test_a_truncated_winner_is_tuned_again_with_a_warning(monkeypatch, tmp_path):
-    monkeypatch.setattr(switches, "winners_folder", lambda: tmp_path)
+    monkeypatch.setattr(switches, "cache_folder", lambda: tmp_path)
     a, b = seeded(25, 48), seeded(48, 40)
     compile_and_check(torch.mm, a, b)
     (path,) = tmp_path.glob("*.json")

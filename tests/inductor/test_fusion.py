@@ -8,8 +8,8 @@ from torch.nn import functional
 import torch_npu_inductor
 from catlass_templates.epilogue_tree import Node
 from catlass_templates.families.fused import FusedConfig
-from torch_npu_inductor.tuning import unfused
-from torch_npu_inductor.tuning.bench import LocalBench
+from torch_npu_inductor.tuning.generated import UnfusedPair
+from torch_npu_inductor.tuning.measure.bench import LocalBench
 
 N = 40
 
@@ -96,8 +96,8 @@ def test_a_gate_waits_for_the_matmul_that_it_multiplies_by():
 def test_a_fused_kernel_that_is_slower_than_the_pair_is_not_kept(monkeypatch):
     sample = LocalBench.sample
 
-    def favour_pairs(bench, entrant):
-        return sample(bench, entrant) / (10 if isinstance(entrant, unfused.UnfusedPair) else 1)
+    def favour_pairs(bench, choice):
+        return sample(bench, choice) / (10 if isinstance(choice, UnfusedPair) else 1)
 
     monkeypatch.setattr(LocalBench, "sample", favour_pairs)
     with torch._inductor.config.patch(force_disable_caches=True):

@@ -80,6 +80,7 @@ def test_matmuls_in_the_branches_of_a_cond():
 
 
 def test_by_default_catlass_competes_with_aten_and_the_fastest_wins(capfd):
+    torch_npu_inductor.enable(verbose=True)
     run = compile_and_check(
         torch.mm, seeded(96, 72), seeded(72, 56), options={"max_autotune": True}
     )

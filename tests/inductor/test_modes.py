@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import torch_npu_inductor
 from torch_npu_inductor.cli import app
-from torch_npu_inductor.tuning.tuning_file import TuningFile
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 
 def gate(x, w, bias, c):
@@ -40,7 +40,7 @@ def test_record_then_tune_offline_then_run_strictly(path, monkeypatch):
     torch_npu_inductor.enable(mode="record", tuning_file=path)
     without_measuring(run_gate).assert_ran_aten("record mode measures nothing")
     recorded = TuningFile(path).entries()
-    assert sorted((bool(e.problem.epilogue), e.outcome) for e in recorded) == [
+    assert sorted((bool(e.problem.epilogue), e.measurements) for e in recorded) == [
         (False, None),
         (True, None),
     ]
@@ -72,7 +72,9 @@ def test_a_graph_from_the_cache_does_not_leave_a_new_file_empty(path):
     for _ in range(3):
         path.unlink(missing_ok=True)
         (result,) = run_mm().results
-        assert [entry.outcome.kernel for entry in TuningFile(path).entries()] == [result.kernel]
+        assert [entry.measurements.kernel for entry in TuningFile(path).entries()] == [
+            result.kernel
+        ]
 
 
 def test_replay_follows_the_file_as_it_changes(path):

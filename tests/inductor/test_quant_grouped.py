@@ -26,8 +26,8 @@ from catlass_templates.families.quant_grouped import (
     QUANT_MATMUL,
     dense_problem,
 )
-from torch_npu_inductor.tuning.vendor import operator_for
-from torch_npu_inductor.tuning.verify import Reference
+from torch_npu_inductor.ops import operator_for
+from torch_npu_inductor.tuning.measure.verify import Reference
 
 SIZES = [19, 0, 40, 5]
 PER_TOKEN = bfloat16, float32, float32, bfloat16

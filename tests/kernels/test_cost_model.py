@@ -17,10 +17,10 @@ from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.tuning.entrants import CatlassEntrant
-from torch_npu_inductor.tuning.operands import Operands
-from torch_npu_inductor.tuning.stopwatch import Stopwatch
+from torch_npu_inductor.tuning.choices import CatlassChoice
+from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 
 A2 = chip_named("Ascend910B1")
 TILE = MatmulConfig(128, 256, 256, 64)
@@ -107,12 +107,15 @@ def test_the_constants_still_fit_the_kernels(shape):
     problem, manager = Problem.dense(*shape, layout="NT"), DeviceManager(torch.device("npu", 0))
     fitting = candidates(problem, manager.chip).fitting
     configs = [config for config in fitting if config.is_portable and config.splits == 1][:24:4]
-    tensors, stopwatch = Operands.for_matmul(problem, manager.device).tensors, Stopwatch(manager)
+    tensors, stopwatch = (
+        operator_for(problem).operands(problem, manager.device).tensors,
+        Stopwatch(manager),
+    )
     measured = []
     with control.timing_only():
         for config in configs:
-            entrant = CatlassEntrant(config.source(problem, manager.chip), manager.chip)
-            with entrant.bind(problem, tensors) as launch:
+            choice = CatlassChoice(config.source(problem, manager.chip), manager.chip)
+            with choice.bind(problem, tensors) as launch:
                 measured.append(stopwatch.sample(launch))
     assert list(predict_us(configs, problem, manager.chip)) == pytest.approx(measured, rel=0.2)
 

@@ -32,9 +32,9 @@ from catlass_templates.families.quant_grouped import (
     dense_problem,
 )
 from catlass_templates.grouped_sizes import typical_group_sizes
-from torch_npu_inductor import installation
-from torch_npu_inductor.tuning.operands import Tensors
-from torch_npu_inductor.tuning.quant_grouped import describe
+from catlass_templates.problem import Role
+from torch_npu_inductor import installation, ops
+from torch_npu_inductor.ops import Operand, Tensors, operators
 
 SMALL = MatmulConfig(32, 64, 64, 32)
 PER_TOKEN = bfloat16, float32, float32, None
@@ -42,6 +42,14 @@ tilings = st.sampled_from(
     [SMALL, MatmulConfig(64, 32, 96, 64, 3, 2, "n"), MatmulConfig(128, 256, 128, 64)]
 )
 group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 15, 16, 33, 70, 150]), min_size=1, max_size=7)
+
+
+def problem_of(op, tensors, lists_sizes):
+    out, a, b, bias = (None if x is None else Operand.of(x) for x in tensors[:4])
+    roles = [Role.GROUP_LIST, Role.SCALE, Role.TOKEN_SCALE][op == QUANT_MATMUL :]
+    extras = dict(zip(roles, map(Operand.of, tensors.extras), strict=False))
+    call = ops.Call(a, b, bias, extras, len(tensors.extras[0]), lists_sizes=lists_sizes)
+    return operators()[op].problem(call, out)
 
 
 class Call:
@@ -55,7 +63,7 @@ class Call:
             tuple(x for x in on_npu(*extras) if x is not None),
         )
         tensors = Tensors(out, *on_npu(a, b, bias), extras)
-        self.problem = describe(op, tensors, lists_sizes)
+        self.problem = problem_of(op, tensors, lists_sizes)
         self.arguments = *tensors[:4], 1.0, 1.0, extras
 
     def source(self, tiling, chip):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from torch_npu_inductor.tuning.race import FEWEST_ROUNDS, race
+from torch_npu_inductor.tuning.measure.race import FEWEST_ROUNDS, race
 
 
 class Track:

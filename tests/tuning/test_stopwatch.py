@@ -5,7 +5,7 @@ import torch
 
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.tuning.stopwatch import WARM_UP_US, Stopwatch, median_time_us
+from torch_npu_inductor.tuning.measure.stopwatch import WARM_UP_US, Stopwatch, median_time_us
 
 
 def busy_us(launch):

@@ -8,20 +8,21 @@ from compiling import count_of, launches, run_python
 
 import catlass_templates
 from catlass_templates import DType, KernelConfig, Problem, Template
+from torch_npu_inductor.runtime.build_failures import KernelWarning
 from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.tuning import workers
-from torch_npu_inductor.tuning.build_failures import KernelWarning
-from torch_npu_inductor.tuning.contest import Isolation
-from torch_npu_inductor.tuning.tuner import Offer, Tuner
-from torch_npu_inductor.tuning.winners import WinnerCache
+from torch_npu_inductor.tuning.measure import workers
+from torch_npu_inductor.tuning.measure.benchmark import Isolation
+from torch_npu_inductor.tuning.offer import Offer
+from torch_npu_inductor.tuning.store.disk_cache import DiskCache
+from torch_npu_inductor.tuning.tuner import Tuner
 
 PROBLEM = Problem.dense(200, 136, 264)
 CHIP = catlass_templates.chip_named("Ascend910B1")
 
 
 def tune(problem=PROBLEM, device="npu:0", isolation=None, candidates=3, aten=False, **settings):
-    tuner = Tuner(Settings(candidates, **settings), WinnerCache(None), isolation)
+    tuner = Tuner(Settings(candidates, **settings), DiskCache(None), isolation)
     decision = tuner.tune(problem, torch.device(device), Offer(aten=aten))
     return SimpleNamespace(result=decision.result, lasting=tuner.is_repeatable)
 
@@ -89,7 +90,9 @@ def test_a_kernel_that_does_not_compile_is_rejected_with_the_compiler_s_words(re
 
 
 def test_aten_is_used_when_every_kernel_is_rejected(register, monkeypatch):
-    monkeypatch.setattr("torch_npu_inductor.tuning.verify.Reference.fault", lambda *_: "off by one")
+    monkeypatch.setattr(
+        "torch_npu_inductor.tuning.measure.verify.Reference.fault", lambda *_: "off by one"
+    )
     with pytest.warns(KernelWarning, match="wrong result: off by one"):
         result = tune().result
     assert result.backend == "aten"
@@ -125,9 +128,9 @@ def test_a_device_error_in_this_process_names_the_kernel_and_the_way_out():
         from torch_npu_inductor.settings import Settings
         from torch_npu_inductor.simulator import control
         from torch_npu_inductor.tuning.tuner import Tuner
-        from torch_npu_inductor.tuning.winners import WinnerCache
+        from torch_npu_inductor.tuning.store.disk_cache import DiskCache
         with control.faults(error="catlass"):
-            Tuner(Settings(1), WinnerCache(None)).tune(Problem.dense(32, 32, 32), "npu:0")
+            Tuner(Settings(1), DiskCache(None)).tune(Problem.dense(32, 32, 32), "npu:0")
     """
     stderr = run_python(script, check=False).stderr
     assert "DeviceFault: catlass" in stderr
@@ -190,7 +193,7 @@ def test_under_the_mask_2_3_workers_get_2_and_3():
     script = """
         import pathlib, torch, torch_npu_inductor
         from compiling import compile_and_check, count_of, launches, seeded
-        from torch_npu_inductor.tuning import workers
+        from torch_npu_inductor.tuning.measure import workers
 
         torch_npu_inductor.enable(max_candidates=3)
         run = compile_and_check(torch.mm, seeded(201, 264), seeded(264, 136), device="npu:1")

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 from compiling import run_python
 
-from catlass_templates import DType, Problem, Strides
+from catlass_templates import DType, Problem, Strides, candidates, chip_named
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.problem import Extra
-from torch_npu_inductor.tuning import file_format
-from torch_npu_inductor.tuning.file_format import BadTuningFile
-from torch_npu_inductor.tuning.outcome import Outcome
-from torch_npu_inductor.tuning.tuning_file import TuningFile
+from catlass_templates.problem import Extra, Format
+from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
+from torch_npu_inductor.tuning.store import Entry, differences, file_format, format_1
+from torch_npu_inductor.tuning.store.file_format import BadTuningFile
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
-FORMAT_1 = Path(__file__).parents[1] / "released" / "fixtures" / "format_1_small.json"
+RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
 HERE = {"chip": "Ascend910B1", "device": "card", "kernels": "abc"}
 PLAIN = Problem.dense(8, 16, 24)
 GATED = dataclasses.replace(
@@ -30,78 +30,156 @@ GATED = dataclasses.replace(
     ),
     extras=(Extra(DType.FLOAT32, Strides(0, 1, 0)),),
     out_dtype=DType.FLOAT32,
+    b_format=Format.FRACTAL_NZ,
 )
 WRITER = """
     import os, signal, sys
     from pathlib import Path
     from catlass_templates import Problem
-    from torch_npu_inductor.tuning import file_format
-    from torch_npu_inductor.tuning.tuning_file import TuningFile
+    from torch_npu_inductor.tuning.store import Entry
+    from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
     file = TuningFile(Path(os.environ["FILE"]))
     for m in range(1, 26):
         if m == int(os.environ.get("DIE_AT", 0)):
             os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        file.add(file_format.recorded(Problem.dense(m, int(os.environ["N"]), 8)))
+        file.put(Entry(Problem.dense(m, int(os.environ["N"]), 8)))
 """
 
 
 def tuned(problem, time_us=5.0, **platform):
-    return file_format.tuned(problem, {**HERE, **platform}, Outcome("fast", {"fast": time_us}))
+    choices = {"fast": ChoiceFields("catlass", "mine", {"tile": 16}, "0a")}
+    found = Measurements("fast", {"fast": time_us}, choices=choices)
+    return Entry(problem, {**HERE, **platform}, found)
+
+
+def time_of(file, problem, **platform):
+    return file.get(problem, {**HERE, **platform}).measurements.times_us["fast"]
 
 
 @pytest.fixture
 def file(tmp_path):
     file = TuningFile(tmp_path / "tuning.json")
-    file.add(tuned(PLAIN))
+    file.put(tuned(PLAIN))
     return file
 
 
-def test_a_file_of_format_1_opens_whole():
-    entries = TuningFile(FORMAT_1).entries()
-    assert file_format.render(entries) == FORMAT_1.read_bytes()
-    found = {
-        (e.problem.op, e.problem.m, bool(e.problem.epilogue), bool(e.outcome)) for e in entries
-    }
-    assert {("addmm", 24, True, True), ("addmm", 24, False, False)} <= found
-    fused = next(entry for entry in entries if entry.problem.epilogue and entry.outcome)
-    assert fused.problem.epilogue.op == "mul" and fused.problem.extras[0].dtype is DType.FLOAT16
-    assert fused.outcome.times_us[fused.outcome.kernel] > 0
+@pytest.mark.parametrize("name", ["format_1.json", "format_1_small.json"])
+def test_a_file_of_format_1_opens_whole_and_is_rewritten_whole(name, tmp_path):
+    old = json.loads((RELEASED / name).read_text())
+    file = TuningFile(tmp_path / name)
+    file.path.write_bytes((RELEASED / name).read_bytes())
+    before = file.entries()
+    stored = [entry for section in old["tuned"] for entry in section["entries"]]
+    assert len(before) == len(stored) + len(old["recorded"])
+    assert sorted(
+        (e.problem.op, e.problem.m, e.measurements.kernel, sorted(e.measurements.times_us.items()))
+        for e in before
+        if e.measurements
+    ) == sorted(
+        (p["op"], p["m"], o["kernel"], sorted(o["times_us"].items()))
+        for p, o in ((entry["problem"], entry["outcome"]) for entry in stored)
+    )
+    fused = next(
+        entry.problem for entry in before if entry.problem.extras and entry.problem.epilogue
+    )
+    assert fused.epilogue.op == "mul" and fused.extras[0].dtype is DType.FLOAT16
+
+    file.put(tuned(PLAIN))
+    new = json.loads(file.path.read_text(), parse_constant=pytest.fail)
+    assert new["torch_npu_inductor_tuning_format"] == 2
+    after = TuningFile(file.path).entries()
+    assert len(after) == len(before) + 1 and all(entry in after for entry in before)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem.dense(4096, 1000, 4099),
+        Problem.dense(16, 32, 16384),
+        Problem.dense(4096, 4096, 256, layout="TN"),
+        Problem.dense(32, 32, 32, op="bmm", batch=4096),
+    ],
+)
+def test_every_name_of_format_1_gives_its_configs_fields(problem):
+    old = {"m", "n", "k", "l0_k", "stages", "group", "along", "splits", "stream", "stagger"}
+    old |= {"a_slots", "b_slots", "matrices", "repack"}
+    chip = chip_named("Ascend910B1")
+    found = candidates(problem, chip)
+    configs = [config for config in found.fitting if config.to_dict().keys() <= old]
+    assert configs
+    for config in configs:
+        fields, template = format_1.fields_of(config.name), found.templates[config.name]
+        assert fields.template == template.name
+        assert template.config_from(fields.config, problem, chip) == config
 
 
 def test_every_part_of_a_problem_comes_back(file):
-    file.add(tuned(GATED))
+    file.put(tuned(GATED))
     reopened = TuningFile(file.path)
     assert {entry.problem for entry in reopened.entries()} == {PLAIN, GATED}
-    assert reopened.find(GATED, HERE) == (Outcome("fast", {"fast": 5.0}), None)
+    assert reopened.get(GATED, HERE) == tuned(GATED)
+    assert reopened.get(GATED.in_plain_formats(), HERE) is None
 
 
-def test_the_text_does_not_depend_on_the_order_of_writing():
-    entries = [tuned(PLAIN), tuned(GATED), tuned(PLAIN, chip="B"), file_format.recorded(GATED)]
-    assert file_format.render(entries) == file_format.render(reversed(entries))
+def test_only_entries_of_format_1_also_serve_a_weight_in_fractals(file):
+    fractal = dataclasses.replace(PLAIN, b_format=Format.FRACTAL_NZ)
+    assert file.get(fractal, HERE) is None and not file.predates(fractal)
+    file.path.write_text(file.path.read_text().replace('format": 2', 'format": 1'))
+    assert time_of(file, fractal) == 5.0
+    assert file.predates(fractal) and not file.predates(PLAIN)
+    file.put(tuned(fractal, 4.0, kernels="newer"))
+    assert (time_of(file, fractal), time_of(file, PLAIN)) == (4.0, 5.0)
 
 
-@pytest.mark.parametrize("name, other", [("chip", "B4"), ("device", "simulator"), ("kernels", "x")])
-def test_an_entry_for_another_platform_is_ignored_with_the_reason_and_kept(file, name, other):
-    outcome, why = file.find(PLAIN, {**HERE, name: other})
-    assert outcome is None and f"{name} {HERE[name]}, not {other}" in why
-    file.add(tuned(PLAIN, 9.0, **{name: other}))
+def test_the_text_does_not_depend_on_the_order_of_writing(tmp_path):
+    entries = [tuned(PLAIN), tuned(GATED), tuned(PLAIN, chip="B"), Entry(GATED)]
+    for name, order in ("first", entries), ("second", entries[::-1]):
+        TuningFile(tmp_path / name).merge(order)
+    assert (tmp_path / "first").read_text() == (tmp_path / "second").read_text()
+
+
+@pytest.mark.parametrize(
+    "name, other, kind",
+    [("chip", "B4", "hard"), ("device", "simulator", "hard"), ("kernels", "x", "soft")],
+)
+def test_an_entry_for_another_platform_says_how_it_differs_and_is_kept(file, name, other, kind):
+    wanted = {**HERE, name: other}
+    found = differences(file.get(PLAIN, wanted).valid_for, wanted)._asdict()
+    assert found.pop(kind) == [f"{name} {HERE[name]}, not {other}"]
+    assert not any(found.values())
+    file.put(tuned(PLAIN, 9.0, **{name: other}))
     assert len(TuningFile(file.path).entries()) == 2
-    assert file.find(PLAIN, HERE)[0].times_us == {"fast": 5.0}
+    assert (time_of(file, PLAIN), time_of(file, PLAIN, **{name: other})) == (5.0, 9.0)
 
 
 def test_merging_keeps_the_faster_entry_and_all_others(file):
     file.merge([tuned(PLAIN, 7.0), tuned(GATED, 3.0), tuned(GATED, 2.0), tuned(GATED, 4.0)])
-    assert [file.find(p, HERE)[0].times_us["fast"] for p in (PLAIN, GATED)] == [5.0, 2.0]
+    assert [time_of(file, problem) for problem in (PLAIN, GATED)] == [5.0, 2.0]
+
+
+def test_warm_and_cold_times_are_never_compared(file):
+    file.merge([tuned(GATED, 7.0, l2="cold", kernels="older"), tuned(GATED, 3.0, l2="warm")])
+    assert [time_of(file, GATED, l2=l2) for l2 in ("cold", "warm")] == [7.0, 3.0]
 
 
 DAMAGE = {
     "truncated": (lambda text: text[:-9], "damaged, or is not a tuning file"),
     "other JSON": (lambda _: "[1]", "not a tuning file"),
-    "newer": (lambda text: text.replace('format": 1', 'format": 2'), "format 2.*Upgrade"),
-    "a bad size": (lambda text: text.replace('"m": 8', '"m": -8'), "entries.0.problem.*sizes"),
-    "a bad time": (lambda text: text.replace("5.0", "NaN"), "times_us.fast"),
-    "a misspelt field": (lambda text: text.replace('"out"', '"oot": 1, "out"'), "problem.oot"),
+    "newer": (
+        lambda text: text.replace('format": 2', 'format": 3, "more": 1'),
+        "format 3.*Upgrade",
+    ),
+    "a bad size": (lambda text: text.replace('"m": 8', '"m": -8'), r"entries.0.*>= 1.*problem\.m"),
+    "a bad time": (lambda text: text.replace("5.0", "-5.0"), "times_us"),
+    "no time at all": (lambda text: text.replace("5.0", "NaN"), "damaged"),
+    "no chip": (lambda text: text.replace(json.dumps(HERE), "{}"), "valid_for: it has no chip"),
+    "no text": (lambda text: text.replace("fast", "\udcff"), "damaged"),
+    "no end of nesting": (
+        lambda text: text.replace('"recorded": [', '"recorded": ' + "[" * 99_999),
+        "damaged",
+    ),
+    "a misspelt field": (lambda text: text.replace('"out"', '"oot": 1, "out"'), "oot.*problem"),
     "code for an operation": (
         lambda text: text.replace('"out"', '"epilogue": {"op": "system(1)"}, "out"'),
         r"has no 'system\(1\)'",
@@ -112,16 +190,29 @@ DAMAGE = {
 @pytest.mark.parametrize("damage, message", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_or_newer_file_is_an_error_and_stays_untouched(file, damage, message):
     text = damage(file.path.read_text())
-    file.path.write_text(text)
+    file.path.write_text(text, errors="surrogateescape")
     with pytest.raises(BadTuningFile, match=message):
-        file.add(tuned(GATED))
-    assert file.path.read_text() == text
+        file.put(tuned(GATED))
+    assert file.path.read_text(errors="surrogateescape") == text
 
 
-def test_a_file_saved_by_an_editor_still_opens(file):
-    spread = json.dumps(json.loads(file.path.read_text()), indent=4).replace("\n", "\r\n")
-    file.path.write_bytes(spread.encode("utf-8-sig"))
-    assert file.find(PLAIN, HERE)[0].kernel == "fast"
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_saved_by_an_editor_still_opens(file, encoding):
+    clean = file.path.read_text()
+    spread = json.dumps(json.loads(clean), indent=4).replace("\n", "\r\n")
+    file.path.write_bytes(spread.encode(encoding))
+    assert file_format.is_tuning_file(file.path.read_bytes())
+    assert file.get(PLAIN, HERE) == tuned(PLAIN)
+    file.require_writable()
+    assert file.path.read_text() == clean
+
+
+def test_anyone_who_may_write_the_file_may_take_its_lock(file, monkeypatch):
+    modes, fsync = [], os.fsync
+    lock = file.path.with_name(f".{file.path.name}.lock")
+    monkeypatch.setattr(os, "fsync", lambda fd: modes.append(lock.stat().st_mode) or fsync(fd))
+    file.put(tuned(GATED))
+    assert [mode & 0o666 for mode in modes] == [0o666]
 
 
 def test_a_full_disk_loses_no_entry(file, monkeypatch):
@@ -130,7 +221,7 @@ def test_a_full_disk_loses_no_entry(file, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "fsync", full)
-        file.add(tuned(GATED))
+        file.put(tuned(GATED))
     assert [entry.problem for entry in file.entries()] == [PLAIN]
     assert not list(file.path.parent.glob(".*.draft"))
 
@@ -139,8 +230,9 @@ def test_a_kill_in_mid_write_loses_no_finished_entry(file):
     done = run_python(WRITER, check=False, FILE=file.path, N=1, DIE_AT=4)
     assert done.returncode == -signal.SIGKILL
     assert len(file.entries()) == 1 + 3
-    file.add(tuned(GATED))
+    file.put(tuned(GATED))
     assert len(file.entries()) == 1 + 3 + 1
+    assert not list(file.path.parent.glob(".*.draft"))
 
 
 def test_four_processes_write_one_file(file):

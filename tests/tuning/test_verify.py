@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from catlass_templates import DType, Problem, Strides
-from torch_npu_inductor.tuning.bench import LocalBench, Rejected, Trial
-from torch_npu_inductor.tuning.entrants import AtenEntrant, Entrant
+from torch_npu_inductor.tuning.choices import Choice, VendorChoice
+from torch_npu_inductor.tuning.measure.bench import LocalBench, Rejected, Trial
 
 PADDED = dataclasses.replace(Problem.dense(24, 40, 2048, op="addmm"), out=Strides(0, 48, 1))
 
 
-class Scripted(Entrant):
+class Scripted(Choice):
     """Computes the right answer in float64, then does `mischief`."""
 
     backend, name = "catlass", None
@@ -52,7 +52,7 @@ MISCHIEF = {
 @pytest.mark.parametrize("mischief, finding", MISCHIEF.values(), ids=MISCHIEF)
 def test_a_wrong_kernel_is_rejected_and_does_not_spoil_the_next(device, mischief, finding):
     with contextlib.closing(LocalBench(Trial(PADDED), torch.device(device))) as bench:
-        bench.admit(AtenEntrant("addmm"))
+        bench.admit(VendorChoice.of(PADDED))
         with pytest.raises(Rejected, match=finding):
             bench.admit(Scripted(mischief))
         bench.admit(Scripted(lambda _: None))

@@ -124,10 +124,10 @@ def _run(source: KernelSource, chip: Chip, problem: Problem) -> list[Fault]:
     import torch
 
     from torch_npu_inductor import toolchain
-    from torch_npu_inductor.tuning.operands import Operands
-    from torch_npu_inductor.tuning.verify import Reference
+    from torch_npu_inductor.ops import operator_for
+    from torch_npu_inductor.tuning.measure.verify import Reference
 
-    operands = Operands.for_matmul(problem, torch.device("npu"))
+    operands = operator_for(problem).operands(problem, torch.device("npu"))
     operands.fill()
     operands.fenced_out.poison()
     where = source.name, _describe(problem, chip)

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from torch_npu_inductor.cli import options
-from torch_npu_inductor.tuning.file_format import BadTuningFile
-from torch_npu_inductor.tuning.tuning_file import TuningFile
+from torch_npu_inductor.tuning.store.file_format import BadTuningFile, section_of
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 
 def merge(
@@ -23,9 +23,9 @@ def merge(
     merged = TuningFile(output)
     merged.require_writable()
     merged.merge(entries)
-    tuned = [entry for entry in merged.entries() if entry.outcome]
+    tuned = [entry for entry in merged.entries() if entry.measurements]
     untuned = {entry.problem for entry in merged.entries()} - {entry.problem for entry in tuned}
-    platforms = len({entry.platform for entry in tuned})
+    platforms = len({section_of(entry.valid_for) for entry in tuned})
     if as_json:
         print(json.dumps({"tuned": len(tuned), "platforms": platforms, "untuned": len(untuned)}))
     else:

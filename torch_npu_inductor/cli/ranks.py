@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from catlass_templates import Problem
-from torch_npu_inductor.tuning.tuning_file import TuningFile
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 if TYPE_CHECKING:
     from torch_npu_inductor.device import DeviceManager

@@ -2,23 +2,24 @@
 
 import contextlib
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
+from torch_npu_inductor import toolchain
 from torch_npu_inductor.cli.selftest_cases import Case
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.native_build import CompileError
-from torch_npu_inductor.tuning.bench import Trial
-from torch_npu_inductor.tuning.build_failures import KernelWarning
-from torch_npu_inductor.tuning.contest import Contest, Isolation
-from torch_npu_inductor.tuning.entrants import AtenEntrant, CatlassEntrant
-from torch_npu_inductor.tuning.outcome import describe
+from torch_npu_inductor.ops import operator_for
+from torch_npu_inductor.runtime.build_failures import KernelWarning
+from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
+from torch_npu_inductor.tuning.measure.bench import Trial
+from torch_npu_inductor.tuning.measure.benchmark import Benchmark, Isolation
+from torch_npu_inductor.tuning.measurements import Policy
 
 log = logging.getLogger(__name__)
 _MOST_OUTPUT = 20_000
@@ -42,29 +43,29 @@ class Verdict:
 
 def verdicts(cases: Sequence[Case], manager: DeviceManager) -> Iterator[Verdict]:
     chip = manager.chip
-    entrants = [CatlassEntrant(case.config.source(case.problem, chip), chip) for case in cases]
-    builders = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    choices = [CatlassChoice(case.config.source(case.problem, chip), chip) for case in cases]
+    builders = toolchain.Builders()
     try:
-        builds = [builders.submit(entrant.build) for entrant in entrants]
-        for case, entrant, build in zip(cases, entrants, builds, strict=True):
-            yield _judge(case, entrant, build, manager)
+        builds = [builders.submit(choice.build) for choice in choices]
+        for case, choice, build in zip(cases, choices, builds, strict=True):
+            yield _judge(case, choice, build, manager)
     finally:
-        builders.shutdown(cancel_futures=True)
+        builders.close()
 
 
 def _judge(
-    case: Case, entrant: CatlassEntrant, build: Future[None], manager: DeviceManager
+    case: Case, choice: CatlassChoice, build: Future[None], manager: DeviceManager
 ) -> Verdict:
     predicted_us = case.config.predicted_us(case.problem, manager.chip)
-    verdict = Verdict(case.family, describe(case.problem), entrant.name, predicted_us)
+    verdict = Verdict(case.family, case.problem.label, choice.name, predicted_us)
     log.info("%s: %s", verdict.family, verdict.problem)
     try:
         build.result()
-        _race(verdict, case, entrant, manager)
+        _race(verdict, case, choice, manager)
     except CompileError as error:
         verdict.failure = str(error)
         verdict.build = {
-            "source": entrant.source.text,
+            "source": choice.source.text,
             "command": (error.folder / "command.sh").read_text(),
             "output": error.output[:_MOST_OUTPUT],
         }
@@ -73,18 +74,18 @@ def _judge(
     return verdict
 
 
-def _race(verdict: Verdict, case: Case, entrant: CatlassEntrant, manager: DeviceManager) -> None:
-    aten = AtenEntrant(case.problem.op)
-    contest = Contest(Trial(case.problem), manager, Isolation(), lambda name: name != aten.name)
-    with contextlib.closing(contest), warnings.catch_warnings():
+def _race(verdict: Verdict, case: Case, choice: CatlassChoice, manager: DeviceManager) -> None:
+    aten, ours = VendorChoice.of(case.problem), Policy(frozenset(["catlass"]))
+    benchmark = Benchmark(Trial(case.problem), manager, Isolation(), ours)
+    with contextlib.closing(benchmark), warnings.catch_warnings():
         warnings.simplefilter("ignore", KernelWarning)  # The verdict says it.
-        contest.round([aten, entrant])
-        outcome = contest.outcome(aten.name)
-    verdict.failure = outcome.rejected.get(entrant.name)
-    verdict.time_us = outcome.times_us.get(entrant.name)
-    verdict.aten_time_us = outcome.times_us.get(aten.name)
-    if aten.name in outcome.rejected:
-        verdict.remarks.append(f"{aten.name} gave no time: {outcome.rejected[aten.name]}")
+        benchmark.round([aten, choice] if operator_for(case.problem).has_vendor else [choice])
+        found = benchmark.measurements(aten, ("aten", "catlass"))
+    verdict.failure = found.rejected.get(choice.name)
+    verdict.time_us = found.times_us.get(choice.name)
+    verdict.aten_time_us = found.times_us.get(aten.name)
+    if aten.name in found.rejected:
+        verdict.remarks.append(f"{aten.name} gave no time: {found.rejected[aten.name]}")
     if verdict.time_us and verdict.predicted_us:
         ratio = verdict.time_us / verdict.predicted_us
         if max(ratio, 1 / ratio) > _FAR_FROM_THE_MODEL:

@@ -13,7 +13,7 @@ from catlass_templates import DType, Problem
 from catlass_templates.families import quant_grouped
 from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.tuning import file_format
+from torch_npu_inductor.tuning.store import file_format
 
 MOST_FILE_BYTES = 16 << 20
 MOST_SHAPES = 20_000
@@ -65,7 +65,9 @@ def read_problems(argument: str, dtype: str = "float16", **defaults: str) -> lis
         return [problem(dict(zip("mnk", shape.groups(), strict=True)), argument)]
     content = _read(path)
     if file_format.is_tuning_file(content):
-        listed = dict.fromkeys(entry.problem for entry in file_format.parse(content, path))
+        listed = dict.fromkeys(
+            entry.problem for entry in file_format.entries_in(file_format.parse(content, path))
+        )
         problems = [_within_limits(each, str(path)) for each in listed]
     else:
         rows = itertools.islice(

@@ -105,8 +105,8 @@ def _choose(template: Template, name: str | None, problem: Problem, chip: Chip) 
 def _profile(config: KernelConfig, problem: Problem, chip: Chip) -> Profile:
     import torch
 
+    from torch_npu_inductor.ops import operator_for
     from torch_npu_inductor.simulator import runtime
-    from torch_npu_inductor.tuning.vendor import operator_for
 
     operands = operator_for(problem).operands(problem, torch.device("npu"))
     torch.accelerator.synchronize()

@@ -14,7 +14,7 @@ from torch_npu_inductor.cli.ranks import Ranks
 from torch_npu_inductor.cli.shapes import read_problems
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning.tuning_file import TuningFile, open_tuning_file
+from torch_npu_inductor.tuning.store.tuning_file import TuningFile, open_tuning_file
 
 _SHAPES_HELP = (
     "MxNxK, a tuning file, or a CSV file with the columns m, n, k and optionally op, batch, dtype "

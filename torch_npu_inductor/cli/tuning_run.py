@@ -1,6 +1,7 @@
 """What `tune` and `explain` share: a tuner on the device, set up from the command line."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,20 +41,20 @@ TemplateFolders = Annotated[
 def tuning(
     settings: Settings, manager: "DeviceManager", timing_only: bool
 ) -> Iterator[Callable[[Problem], TuningResult]]:
+    import torch
+
     from torch_npu_inductor import toolchain
-    from torch_npu_inductor.inductor import switches
-    from torch_npu_inductor.tuning.lineup import Offer
+    from torch_npu_inductor.tuning import switches
+    from torch_npu_inductor.tuning.store.disk_cache import DiskCache
     from torch_npu_inductor.tuning.tuner import Tuner
-    from torch_npu_inductor.tuning.winners import WinnerCache
 
     toolchain.identity()  # A model can make do with ATen, but here a missing compiler is an error.
-    cache = WinnerCache(None if timing_only else switches.winners_folder())
+    cache = DiskCache(None if timing_only else switches.cache_folder())
     tuner = Tuner(settings, cache, switches.isolation(), verify=not timing_only)
-    offer = Offer(aten="ATEN" in switches.backends())
-    matmul_options = switches.matmul_options()
+    offer = dataclasses.replace(switches.offer(), why_no_catlass=None)
 
     def tune(problem: Problem) -> TuningResult:
-        matmul_options.allow_hf32 = problem.allow_hf32
+        torch.get_device_module("npu").matmul.allow_hf32 = problem.allow_hf32
         return tuner.tune(problem, manager.device, offer).result
 
     with contextlib.ExitStack() as stack:

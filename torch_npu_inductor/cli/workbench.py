@@ -13,8 +13,8 @@ from catlass_templates.errors import BadTemplate
 from torch_npu_inductor.cli.options import open_device, require_simulator
 
 if TYPE_CHECKING:
+    from torch_npu_inductor.ops.operands import Operands
     from torch_npu_inductor.simulator.ascendc import KernelRun
-    from torch_npu_inductor.tuning.operands import Operands
 
 TEMPLATE_FILE = "template.py"
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.device import DeviceManager, common_device
 from torch_npu_inductor.device.masks import physical_ids
-from torch_npu_inductor.tuning.stopwatch import median_time_us
+from torch_npu_inductor.tuning.measure.stopwatch import median_time_us
 
 
 class NPUDeviceBenchmarkMixin:
@@ -52,6 +53,6 @@ def benchmark_on_current_device(_: object, launch: Callable[[], object], **_budg
 
 def worker_devices() -> Sequence[int | None]:
     """The physical device for each of Inductor's own tuning workers; None leaves one unmasked."""
-    if not torch._inductor.config.autotune_multi_device:
+    if not config.autotune_multi_device:
         return [None]
     return physical_ids(DeviceManager().count())

@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import config, ir
-from torch._inductor.virtualized import V
-from torch.utils._python_dispatch import _disable_current_modes
 
 from catlass_templates import Problem
 from torch_npu_inductor import settings
-from torch_npu_inductor.inductor import autotune_log, switches
+from torch_npu_inductor.compat.config import config
+from torch_npu_inductor.compat.inductor import V, ir, no_dispatch_modes, tree_leaves, tree_map_only
+from torch_npu_inductor.inductor import hints, log, switches
 from torch_npu_inductor.inductor.graph_matmuls import GraphMatmuls
-from torch_npu_inductor.inductor.upcoming import upcoming_problems
+from torch_npu_inductor.ops import Call, Operand, Operator, operators
 from torch_npu_inductor.tuning import size_ranges
-from torch_npu_inductor.tuning.entrants import Entrant
+from torch_npu_inductor.tuning.choices import Choice
+from torch_npu_inductor.tuning.switches import shares_tuning
 from torch_npu_inductor.tuning.tuner import Decision
 
 
@@ -32,16 +33,25 @@ def why_not_tuned() -> str | None:
 
 @dataclass(frozen=True)
 class Site:
-    """`inputs` are `a`, `b`, any bias and any extras, all in memory; `layout` is the output's."""
+    """`call` has its operands in memory, and `layout` is the output's.
+
+    `more_inputs` are those of an epilogue. Strict mode does without a site that `is_optional`.
+    """
 
     problem: Problem
-    inputs: Sequence[Any]
+    call: Call
     layout: ir.Layout
+    more_inputs: Sequence[Any] = ()
+    is_optional: bool = False
 
-    def tune(self, others: Sequence[Entrant] = ()) -> Decision:
+    @property
+    def inputs(self) -> list[Any]:
+        return [*(operand.value for operand in self.call.inputs), *self.more_inputs]
+
+    def tune(self, others: tuple[Choice, ...] = ()) -> Decision:
         """Tunes it at the hinted sizes."""
         matmuls = GraphMatmuls.of(V.graph)
-        if switches.shares_tuning() and not matmuls.has_done_its_share:
+        if shares_tuning() and not matmuls.has_done_its_share:
             matmuls.has_done_its_share = True
             for problem, device in list(upcoming_problems()):
                 with _real_tensors():
@@ -56,7 +66,7 @@ class Site:
         bounds = V.graph.sizevars.shape_env.bound_sympy(m)
         sizes = size_ranges.covering(settings.current().dynamic_m, bounds.lower, bounds.upper)
         # An epilogue that is fused at the hinted size is fused at all: its own kernel is gone.
-        must_fuse = self.problem.epilogue is not None
+        must_fuse = self.problem.is_fused
         return {
             size: self._tune(size_ranges.with_m(self.problem, size), must_fuse=must_fuse)
             for size in sizes
@@ -78,14 +88,42 @@ class Site:
         return ir.TensorBox.create(call)
 
     def _tune(self, problem: Problem, **changes: Any) -> Decision:
-        offer = dataclasses.replace(switches.offer(problem), **changes)
+        offer = dataclasses.replace(
+            switches.offer(problem), is_optional=self.is_optional, **changes
+        )
+        matmuls = GraphMatmuls.of(V.graph)
         with _real_tensors():
-            decision = GraphMatmuls.of(V.graph).tuner.tune(problem, self.layout.device, offer)
-        autotune_log.write(self.inputs, self.layout, decision, problem.m != self.problem.m)
+            decision = matmuls.tuner.tune(problem, self.layout.device, offer)
+        matmuls.seconds += decision.seconds
+        log.write_table(self.inputs, self.layout, decision, problem.m != self.problem.m)
         return decision
+
+
+def read_node(node: torch.fx.Node) -> tuple[Operator, Call, Operand] | None:
+    """The operator, call and output of an `npu` matmul, as they were traced."""
+    operator = _by_target().get(node.target) if node.op == "call_function" else None
+    if operator is None:
+        return None
+    values = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    call = operator.read_call(node.target, *tree_map_only(torch.Tensor, hints.traced, values))
+    if call.a.device.type != "npu":
+        return None
+    return operator, call, hints.traced(tree_leaves(node.meta["val"])[0])
+
+
+def upcoming_problems() -> Iterator[tuple[Problem, torch.device]]:
+    """Lowering may still lay an operand out otherwise, so these are only a good guess."""
+    for operator, call, out in filter(None, map(read_node, V.graph.graph.nodes)):
+        if not call.folds_rows and isinstance(problem := operator.read_problem(call, out), Problem):
+            yield problem, out.device
+
+
+@functools.cache
+def _by_target() -> dict[Any, Operator]:
+    return {target: each for each in operators().values() for target in each.targets}
 
 
 @contextlib.contextmanager
 def _real_tensors() -> Iterator[None]:
-    with _disable_current_modes(), torch.autocast("npu", enabled=False):
+    with no_dispatch_modes(), torch.autocast("npu", enabled=False):
         yield

@@ -6,22 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch._inductor import ir
-from torch._inductor.lowering import expand
-from torch._inductor.select_algorithm import realize_inputs
 from triton.errors import TritonError
 
 from catlass_templates import Problem
-from torch_npu_inductor.inductor import hints, switches
+from catlass_templates.problem import Format
+from torch_npu_inductor.compat.inductor import ir, lowering, npu_triton_templates, realize_inputs
 from torch_npu_inductor.inductor.benchmarking import move_request
-from torch_npu_inductor.inductor.matmul_node import MatmulNode
-from torch_npu_inductor.tuning.bench import Rejected
-from torch_npu_inductor.tuning.entrants import Entrant, Launch
-from torch_npu_inductor.tuning.operands import Tensors
+from torch_npu_inductor.inductor.site import Site
+from torch_npu_inductor.ops import Tensors
+from torch_npu_inductor.tuning import switches
+from torch_npu_inductor.tuning.choices import Choice, Launch
+from torch_npu_inductor.tuning.measure.bench import Rejected
 
 
 @dataclass(unsafe_hash=True)
-class TritonEntrant(Entrant):
+class TritonChoice(Choice):
     code_key: str
     request: Any = field(compare=False, repr=False)
     backend = "triton"
@@ -46,41 +45,41 @@ class TritonEntrant(Entrant):
             request.cleanup_run_fn()
 
 
-def on_offer(node: MatmulNode, layout: ir.Layout) -> dict[str, tuple[Entrant, ir.ChoiceCaller]]:
-    """Each Triton candidate by name, with the choice that lowers it."""
-    from torch_npu._inductor.kernel import bmm, mm  # Not at import: it initialises the device.
-
+def on_offer(site: Site) -> dict[str, tuple[Choice, ir.ChoiceCaller]]:
+    """Each Triton choice by name, with the caller that lowers it."""
+    (mm, bmm), problem, layout = npu_triton_templates(), site.problem, site.layout
     # Ranks agree by name on kernels that all of them can make without lowering anything.
-    if "TRITON" not in switches.backends() or switches.shares_tuning():
+    if "TRITON" not in switches.backends() or switches.shares_tuning() or not problem.is_plain:
         return {}
-    if not (mm.use_triton_template(layout) and _takes_plain_operands(node)):
+    if not (mm.use_triton_template(layout) and _takes_plain_operands(site)):
         return {}
-    *bias, a, b = node.inputs
-    m, n, k, batch = node.sizes
-    choices: list[Any] = []
-    if node.op == "mm":
-        mm.add_npu_triton_mm_choices(choices, layout, a, b, m, n, k)
-        mm.add_npu_persistent_mm_choices(choices, layout, a, b, m, n, k)
-    elif node.op == "bmm":
-        bmm.add_npu_triton_bmm_choices(choices, layout, a, b, m, n, k, batch)
-    elif node.op == "addmm" and hints.broadcast_strides_of(bias[0]).column == 1:
+    a, b, *bias = site.inputs
+    sizes = problem.m, problem.n, problem.k
+    callers: list[Any] = []
+    if problem.op == "mm":
+        mm.add_npu_triton_mm_choices(callers, layout, a, b, *sizes)
+        mm.add_npu_persistent_mm_choices(callers, layout, a, b, *sizes)
+    elif problem.op == "bmm":
+        bmm.add_npu_triton_bmm_choices(callers, layout, a, b, *sizes, problem.batch)
+    elif problem.op == "addmm" and problem.bias and problem.bias.column == 1:
         # torch_npu's template cannot do a single column, and would copy a bias that has only one.
-        expanded = realize_inputs(expand(ir.TensorBox(bias[0]), layout.size))
-        mm.add_npu_triton_addmm_choices(choices, layout, expanded, a, b, m, n, k, **node.scalars)
-    entrants = [TritonEntrant(choice.bmreq.module_cache_key, choice.bmreq) for choice in choices]
-    return {pair[0].name: pair for pair in zip(entrants, choices, strict=True)}
+        expanded = realize_inputs(lowering.expand(ir.TensorBox(bias[0]), layout.size))
+        scalars = {"alpha": site.call.alpha, "beta": site.call.beta}
+        mm.add_npu_triton_addmm_choices(callers, layout, expanded, a, b, *sizes, **scalars)
+    choices = [TritonChoice(caller.bmreq.module_cache_key, caller.bmreq) for caller in callers]
+    return {pair[0].name: pair for pair in zip(choices, callers, strict=True)}
 
 
-def _takes_plain_operands(node: MatmulNode) -> bool:
+def _takes_plain_operands(site: Site) -> bool:
     """Whether its kernels take one pointer for each operand, as our bench passes them.
 
     A Triton template merges operands that share a buffer, and builds offsets and sizes in.
     """
-    from torch_npu._inductor.kernel.mm import is_contiguous_striding
-
-    layouts = [operand.get_layout() for operand in node.inputs]
+    is_contiguous = npu_triton_templates()[0].is_contiguous_striding
+    layouts = [operand.get_layout() for operand in site.inputs]
     return (
-        len({operand.get_name() for operand in node.inputs}) == len(node.inputs)
+        site.problem.b_format is Format.ND
+        and len({operand.get_name() for operand in site.inputs}) == len(layouts)
         and not any(layout.offset or layout.get_free_symbol_uses() for layout in layouts)
-        and all(is_contiguous_striding(each.size[-2:], each.stride[-2:]) for each in layouts[-2:])
+        and all(is_contiguous(each.size[-2:], each.stride[-2:]) for each in layouts[:2])
     )

@@ -1,11 +1,11 @@
 """Every change made to torch or torch_npu, and their undoing."""
 
+import contextlib
 import functools
 import os
 import sys
-import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -14,15 +14,14 @@ from _torch_npu_inductor_hook import after_import
 from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MaskWarning, cuda_mask_problem
 from torch_npu_inductor.installation import version_problem
-from torch_npu_inductor.patches.patch import Patch, PatchMismatch, takes
+from torch_npu_inductor.patches.patch import LOCK, Patch, PatchMismatch, takes
 
 _BACKEND = "torch_npu._inductor"
-_lock = threading.RLock()
 _undo: ExitStack | None = None
 
 
 def enable(new_settings: settings.Settings) -> None:
-    with _lock:
+    with _between_compiles():
         if _undo is not None and new_settings == settings.current():
             return
         if problem := version_problem("torch") or version_problem("torch-npu"):
@@ -38,21 +37,22 @@ def enable(new_settings: settings.Settings) -> None:
 
 
 def disable() -> None:
-    with _lock:
+    with _between_compiles():
         if _undo is None:
             return
         _remove()
         settings.use(None)
         _forget_compiled_code()
-        if workers := sys.modules.get("torch_npu_inductor.tuning.workers"):
+        if workers := sys.modules.get("torch_npu_inductor.tuning.measure.workers"):
             workers.stop_workers()
 
 
 def declared() -> tuple[Patch, ...]:
-    from torch_npu_inductor.patches.table import PATCHES  # Inductor takes seconds to import.
+    from torch_npu_inductor.patches import table  # Inductor takes seconds to import.
 
+    patches = (*table.PATCHES, *table.decomposition_patches())
     if _BACKEND not in sys.modules:
-        return PATCHES
+        return patches
     reload_patch = Patch(
         f"{_BACKEND}._load_backend",
         lambda: sys.modules[_BACKEND],
@@ -61,15 +61,23 @@ def declared() -> tuple[Patch, ...]:
         looks_right=takes(),
         why="each load of torch_npu's backend writes over some of our patches",
     )
-    return (*PATCHES, reload_patch)
+    return (*patches, reload_patch)
+
+
+@contextlib.contextmanager
+def _between_compiles() -> Iterator[None]:
+    from torch._dynamo.convert_frame import compile_lock
+
+    with compile_lock, LOCK:  # In the order in which a compile takes them.
+        yield
 
 
 def _check_tuning_file(path: str | os.PathLike[str], mode: settings.Mode) -> None:
     """A bad file is an error here, not in the middle of a compilation."""
-    from torch_npu_inductor.tuning.tuning_file import open_tuning_file
+    from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 
     file = open_tuning_file(path)
-    if not file.entries() and mode in ("replay", "strict"):
+    if file.is_empty() and mode in ("replay", "strict"):
         message = f"{file.path} is missing or empty, so {mode} mode has no winners."
         warnings.warn(message, stacklevel=4)
 
@@ -91,7 +99,7 @@ def _remove() -> None:
 
 
 def _reapply() -> None:
-    with _lock:
+    with LOCK:
         if _undo is not None:
             _apply()
             torch._inductor.decomposition.fast_random_decomps.cache_clear()

@@ -1,6 +1,7 @@
 """One declared change to torch or torch_npu."""
 
 import inspect
+import threading
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from torch_npu_inductor.errors import Error
 
 ABSENT: Any = object()
+LOCK = threading.RLock()  # Held to change the patches, and to compile under them.
 
 
 class PatchMismatch(Error, RuntimeError):

@@ -7,21 +7,29 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch._inductor import autotune_process, codecache, config, decomposition, graph, lowering
+from torch._inductor import (
+    autotune_process,
+    codecache,
+    compile_fx,
+    config,
+    decomposition,
+    graph,
+    lowering,
+)
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.runtime import benchmarking
 
 from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MASK_VARIABLE
-from torch_npu_inductor.inductor import graph_cache, graph_matmuls, switches
+from torch_npu_inductor.inductor import graph_cache, hooks, rewrites, switches
 from torch_npu_inductor.inductor.benchmarking import (
     NPUDeviceBenchmarkMixin,
     benchmark_on_current_device,
     worker_devices,
 )
-from torch_npu_inductor.inductor.epilogue_match import mark_epilogues
-from torch_npu_inductor.inductor.lowering import lowerings, report_if_never_lowered
-from torch_npu_inductor.patches.patch import ABSENT, Patch, takes
+from torch_npu_inductor.inductor.lowering import lowerings
+from torch_npu_inductor.ops import Operator, operators
+from torch_npu_inductor.patches.patch import ABSENT, LOCK, Patch, takes
 
 Function = Callable[..., Any]
 aten = torch.ops.aten
@@ -63,10 +71,12 @@ def _mixin(request: str) -> Patch:
     )
 
 
-def _kept_as_matmul(op: Any) -> Patch:
+def _kept_as_matmul(operator: Operator, op: Any) -> Patch:
     def wrap(decompose: Function) -> Function:
         @functools.wraps(decompose)
         def decompose_unless_tuned(a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if a.device.type == "npu" and not operator.inductor_lowers_it:
+                return NotImplemented
             if a.device.type == "npu" and switches.why_stand_aside() is None:
                 with config.patch(coordinate_descent_tuning=False):
                     return decompose(a, *args, **kwargs)
@@ -80,7 +90,7 @@ def _kept_as_matmul(op: Any) -> Patch:
         op,
         wrap,
         looks_right=takes("self"),
-        why="max-autotune turns a matmul with one row or column into a multiply and a sum",
+        why="max-autotune turns a matmul with one row or column into a sum, unraced",
     )
 
 
@@ -92,40 +102,32 @@ def _unfuse_addmm_pattern() -> Any:
 
 def _keep_bias_on_npu(should_unfuse: Function) -> Function:
     def check(match: Any) -> bool:
-        on_npu = match.kwargs["inp"].meta["val"].device.type == "npu"
-        return not (on_npu and switches.why_stand_aside() is None) and should_unfuse(match)
+        bias = match.kwargs["inp"].meta["val"]
+        if bias.device.type != "npu" or switches.why_stand_aside():
+            return should_unfuse(match)
+        stays = config.keep_addmm_fused_for_half_dtypes and bias.dtype.itemsize == 2
+        match.output_node().meta[rewrites.KEPT_BIAS] = not stays and should_unfuse(match)
+        return False
 
     return check
 
 
-def _survey_first(init_lowering: Function) -> Function:
+def _attach_hooks(init_lowering: Function) -> Function:
     @functools.wraps(init_lowering)
     def init(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
-        # Before, because the interpreter notes here where each value is last used.
-        if switches.why_stand_aside() is None and switches.fuses_epilogues():
-            mark_epilogues(gm.graph)
+        hooks.attach(self, gm)
         init_lowering(self, gm, *args, **kwargs)
 
     return init
 
 
-def _note_fallbacks(run_node: Function) -> Function:
-    @functools.wraps(run_node)
-    def run(self: Any, n: Any) -> Any:
-        report_if_never_lowered(self, n)
-        return run_node(self, n)
+def _undisturbed(compile_graph: Function) -> Function:
+    @functools.wraps(compile_graph)
+    def compile_whole(*args: Any, **kwargs: Any) -> Any:
+        with LOCK:
+            return compile_graph(*args, **kwargs)
 
-    return run
-
-
-def _declare_matmuls(init_wrapper_code: Function) -> Function:
-    @functools.wraps(init_wrapper_code)
-    def init(self: Any, is_subgraph: bool = False, *args: Any, **kwargs: Any) -> None:
-        init_wrapper_code(self, is_subgraph, *args, **kwargs)
-        if not is_subgraph:
-            graph_matmuls.write_declarations(self)
-
-    return init
+    return compile_whole
 
 
 def _extend_graph_key(init_details: Function) -> Function:
@@ -138,12 +140,11 @@ def _extend_graph_key(init_details: Function) -> Function:
     return init
 
 
-def _skip_provisional(save_graph: Function) -> "staticmethod[..., None]":
-    def save(key: str, compiled_graph: Any, *args: Any, **kwargs: Any) -> None:
-        if graph_cache.may_be_saved(compiled_graph):
-            save_graph(key, compiled_graph, *args, **kwargs)
+def _skip_outdated(iterate: Function) -> "staticmethod[..., Any]":
+    def candidates(*args: Any, **kwargs: Any) -> Any:
+        return (found for found in iterate(*args, **kwargs) if graph_cache.still_holds(found[0]))
 
-    return staticmethod(save)
+    return staticmethod(candidates)
 
 
 def _enable_in_workers(environment: Function) -> Function:
@@ -154,10 +155,14 @@ def _enable_in_workers(environment: Function) -> Function:
     }
 
 
+def decomposition_patches() -> list[Patch]:
+    """torch_npu's backend takes some decompositions away as it loads."""
+    known = decomposition.decompositions
+    return [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
+
+
 PATCHES = (
     *(_lowering(op, ours) for op, ours in lowerings().items()),
-    _kept_as_matmul(aten.mm.default),
-    _kept_as_matmul(aten.bmm.default),
     Patch(
         "post_grad.unfuse_bias_add_to_pointwise",
         _unfuse_addmm_pattern,
@@ -170,25 +175,17 @@ PATCHES = (
         "GraphLowering.__init__",
         lambda: graph.GraphLowering,
         "__init__",
-        _survey_first,
+        _attach_hooks,
         looks_right=takes("self", "gm"),
-        why="finds epilogues in the final graph; torch_npu takes the slots for custom passes",
+        why="no extension point sees the final graph, or adds lines to the generated module",
     ),
     Patch(
-        "GraphLowering.run_node",
-        lambda: graph.GraphLowering,
-        "run_node",
-        _note_fallbacks,
-        looks_right=takes("self", "n"),
-        why="a complex matmul goes to ATen before any lowering, and belongs in `report()` too",
-    ),
-    Patch(
-        "GraphLowering.init_wrapper_code",
-        lambda: graph.GraphLowering,
-        "init_wrapper_code",
-        _declare_matmuls,
-        looks_right=takes("self", "is_subgraph"),
-        why="a lowering has no other way to add lines to the generated module",
+        "compile_fx._compile_fx_inner",
+        lambda: compile_fx,
+        "_compile_fx_inner",
+        _undisturbed,
+        looks_right=takes("gm", "example_inputs"),
+        why="another thread's enable() or disable() must wait until the graph is compiled",
     ),
     Patch(
         "graph.make_fallback",
@@ -207,12 +204,12 @@ PATCHES = (
         why="`cache_key_tag` is fixed text, and would change the keys of CPU graphs too",
     ),
     Patch(
-        "FxGraphCache._save_graph",
+        "FxGraphCache.iterate_over_candidates",
         lambda: codecache.FxGraphCache,
-        "_save_graph",
-        _skip_provisional,
-        looks_right=takes("key", "compiled_graph"),
-        why="a graph that fell back for lack of memory must be tuned again next time",
+        "iterate_over_candidates",
+        _skip_outdated,
+        looks_right=takes(),
+        why="a graph is out of date once its entries change, or if it fell back for lack of memory",
     ),
     _mixin("ExternKernelGPUBenchmarkRequest"),
     _mixin("SubgraphGPUBenchmarkRequest"),

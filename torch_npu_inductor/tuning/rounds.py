@@ -4,17 +4,18 @@ import contextlib
 import itertools
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
 from catlass_templates import KernelConfig
 from torch_npu_inductor.device import masks
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning.bench import Trial
-from torch_npu_inductor.tuning.contest import Contest, Isolation
-from torch_npu_inductor.tuning.entrants import Entrant
-from torch_npu_inductor.tuning.lineup import Lineup
-from torch_npu_inductor.tuning.outcome import Outcome, describe
+from torch_npu_inductor.tuning.choices import Choice
+from torch_npu_inductor.tuning.measure.bench import Trial
+from torch_npu_inductor.tuning.measure.benchmark import Benchmark, Isolation
+from torch_npu_inductor.tuning.measurements import Measurements
+from torch_npu_inductor.tuning.offer import Choices
 from torch_npu_inductor.tuning.search import Search
 
 log = logging.getLogger(__name__)
@@ -23,40 +24,57 @@ _MOST_REJECTED = 8
 
 
 def measure(
-    lineup: Lineup,
-    rivals: Sequence[Entrant],
+    choices: Choices,
+    first: Sequence[Choice],
     settings: Settings,
     isolation: Isolation | None,
     verify: bool,
-) -> tuple[Outcome, bool]:
-    """The outcome of racing `rivals`, ATen first, against CATLASS, and whether it would last."""
-    problem, manager = lineup.problem, lineup.manager
+) -> tuple[Measurements, bool]:
+    """Races `first`, ATen leading, and the templates' kernels. True if the result would last."""
+    problem, manager = choices.problem, choices.manager
     masks.warn_of_dropped_devices(manager.count())
-    log.info("Tuning %s", describe(problem))
+    log.info("Tuning %s", problem.label)
     deadline = time.monotonic() + (settings.time_budget_s or math.inf)
-    trial = Trial(problem, settings.warm_l2, verify)
-    with contextlib.closing(Contest(trial, manager, isolation, lineup.may_win)) as contest:
-        batches = _batches(lineup, settings, contest)
+    benchmark = Benchmark(
+        Trial(problem, settings.warm_l2, verify), manager, isolation, choices.policy
+    )
+    with contextlib.closing(benchmark), _progress_line(f"Tuning {problem.label}"):
+        batches = _batches(choices, settings, benchmark)
         for batch in itertools.chain([next(batches, [])], batches):
-            kernels = (lineup.entrant(config.name) for config in batch)
-            contest.round([*rivals, *filter(None, kernels)])
-            rivals = ()
+            fresh = {each.name: each for each in (*first, *map(choices.catlass, batch))}
+            benchmark.round(list(fresh.values()))
+            first = ()
             if time.monotonic() > deadline:
                 break
-        return contest.outcome(lineup.aten), contest.is_lasting
+        return benchmark.measurements(choices.vendor, choices.offered), benchmark.is_lasting
 
 
-def _batches(lineup: Lineup, settings: Settings, contest: Contest) -> Iterator[list[KernelConfig]]:
-    configs = list(lineup.configs.values())
+def _batches(
+    choices: Choices, settings: Settings, benchmark: Benchmark
+) -> Iterator[list[KernelConfig]]:
+    configs = list(choices.configs.values())
     if settings.exhaustive or not configs:
-        for first in range(0, len(configs), _LOADED_AT_ONCE):
-            yield configs[first : first + _LOADED_AT_ONCE]
+        for start in range(0, len(configs), _LOADED_AT_ONCE):
+            yield configs[start : start + _LOADED_AT_ONCE]
         return
-    search = Search(lineup.problem, lineup.manager.chip, configs, settings.max_candidates)
+    search = Search(choices.problem, choices.manager.chip, configs, settings.max_candidates)
     while True:
-        times_us = {name: us for name, us in contest.times_us.items() if name in lineup.configs}
+        times_us = {name: us for name, us in benchmark.times_us.items() if name in choices.configs}
         batch = search.next_batch(times_us)
         # Kernels share their code, so this many failures speak for the rest, which may each hang.
         if not batch or list(times_us.values()).count(None) >= _MOST_REJECTED:
             return
         yield batch
+
+
+def _progress_line(text: str) -> contextlib.AbstractContextManager[object]:
+    """On a terminal, unless the log is already being shown."""
+    if not sys.stderr.isatty() or log.isEnabledFor(logging.INFO):
+        return contextlib.nullcontext()
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner, console = Spinner("dots", Text(text)), Console(stderr=True)
+    return Live(spinner, console=console, transient=True, redirect_stdout=False)

@@ -1,9 +1,10 @@
 """Picks the kernel for a problem: from a tuning file, another rank, the cache or a race."""
 
 import contextlib
-import hashlib
+import dataclasses
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,211 +15,309 @@ from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error, SetupError
 from torch_npu_inductor.files import warn_unwritable
+from torch_npu_inductor.native_build import CompileError
 from torch_npu_inductor.results import Source, TuningResult
+from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner, warn_of_setup
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning import file_format
-from torch_npu_inductor.tuning.build_failures import warn_of_setup
-from torch_npu_inductor.tuning.contest import Isolation
-from torch_npu_inductor.tuning.entrants import AtenEntrant, CatlassEntrant, Entrant
-from torch_npu_inductor.tuning.identity import platform_of, software_identity
-from torch_npu_inductor.tuning.lineup import Lineup, Offer
-from torch_npu_inductor.tuning.outcome import Outcome, describe
+from torch_npu_inductor.tuning import identity, switches
+from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
+from torch_npu_inductor.tuning.generated import UnfusedPair
+from torch_npu_inductor.tuning.measure.benchmark import Isolation
+from torch_npu_inductor.tuning.measurements import Measurements
+from torch_npu_inductor.tuning.offer import Choices, Offer
 from torch_npu_inductor.tuning.rounds import measure
-from torch_npu_inductor.tuning.sharing import SharedOutcomes
-from torch_npu_inductor.tuning.tuning_file import open_tuning_file
-from torch_npu_inductor.tuning.unfused import UnfusedPair
-from torch_npu_inductor.tuning.winners import WinnerCache
+from torch_npu_inductor.tuning.store import Entry, Platform, Store, differences, key_of
+from torch_npu_inductor.tuning.store.disk_cache import DiskCache
+from torch_npu_inductor.tuning.store.ranks import OtherRanks
+from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, open_tuning_file
+from torch_npu_inductor.tuning.stored_winners import trusted_winner
+
+_IN_CAPTURE = "it was first met while a graph was being captured; run it once before the capture"
 
 
 class NotTuned(Error, LookupError):
     """Strict mode met a matmul that the tuning file has no winner for."""
 
 
-class StaleEntryWarning(UserWarning):
-    """The tuning file has the problem, but not for this chip, these libraries or these kernels."""
-
-
 @dataclass(frozen=True)
 class Decision:
-    """`kernel` is the winner if that is one of ours. `seconds` were spent on measuring."""
+    """`kernel` is the winner, built, if that is one of ours. `seconds` were spent on measuring."""
 
     result: TuningResult
-    kernel: CatlassEntrant | None = None
+    kernel: CatlassChoice | None = None
     seconds: float = 0.0
 
 
-class _Unmeasured(Exception):
+class _Untuned(Exception):
     """Why a problem stays on ATen for now."""
 
 
 class Tuner:
     """Tunes problems, each once. Without `verify`, times are all that a result is good for.
 
-    `is_repeatable` turns false when a later run should not reuse this one's decisions: a passing
-    trouble may have made one, or the tuning file has yet to be told of it.
+    `is_repeatable` turns false when a passing trouble may have made a decision, so that a later run
+    should not reuse it. `looked_up` has the problems for which the tuning file was asked.
     """
 
     def __init__(
         self,
         settings: Settings,
-        cache: WinnerCache,
+        cache: Store | None = None,
         isolation: Isolation | None = None,
         verify: bool = True,
-        shared: SharedOutcomes | None = None,
+        ranks: OtherRanks | None = None,
     ) -> None:
         self.is_repeatable = True
+        self.looked_up: set[Problem] = set()
         self._settings = settings
-        self._cache = cache
+        self._cache = cache or DiskCache(None)
         self._isolation = isolation
         self._verify = verify
-        self._shared = shared
+        self._ranks = ranks
         self._file = open_tuning_file(settings.tuning_file) if settings.tuning_file else None
-        self._known: dict[str, Outcome] = {}
-        self._last_winners: dict[Problem, CatlassEntrant | None] = {}
+        self._decisions: dict[object, Decision] = {}
+        self._known: dict[str, Measurements] = {}
+        self._last_winners: dict[Problem, CatlassChoice | None] = {}
         self._passing: set[str] = set()
         self._unreported_seconds: dict[str, float] = {}
+
+    @classmethod
+    def as_switched(cls, settings: Settings) -> "Tuner":
+        """With the cache, workers and sharing that Inductor's switches ask for."""
+        ranks = OtherRanks.of_this_job() if switches.shares_tuning() else None
+        return cls(settings, DiskCache(switches.cache_folder()), switches.isolation(), ranks=ranks)
 
     def tune(
         self, problem: Problem, device: torch.device | str, offer: Offer | None = None
     ) -> Decision:
-        lineup = Lineup(problem, DeviceManager(device), offer or Offer())
-        if not lineup.configs and not lineup.offer.others:
-            return Decision(lineup.untimed(lineup.why_no_catlass))
+        manager, offer = DeviceManager(device), offer or Offer()
+        asked = problem, manager.device, offer
+        if asked in self._decisions:
+            return self._decisions[asked]
+        choices = Choices(problem, manager, offer)
+        if not choices.configs and not offer.others:
+            return Decision(choices.untuned(choices.why_no_catlass))
         try:
-            outcome, source = self._decide(lineup)
-        except _Unmeasured as why:
-            return Decision(lineup.untimed(str(why)))
-        seconds = self._unreported_seconds.pop(self._key(lineup), None)
-        result = lineup.result(outcome, source if seconds is None else "measured")
-        kernel = self._last_winners[problem] = lineup.entrant(result.kernel)
-        return Decision(result, kernel, seconds or 0.0)
+            decision = self._decide(choices)
+        except _Untuned as why:
+            return Decision(choices.untuned(str(why)))
+        self._decisions[asked] = Decision(decision.result.as_cached(), decision.kernel)
+        self._last_winners[problem] = decision.kernel
+        return decision
 
     def tune_if_unclaimed(self, problem: Problem, device: torch.device, offer: Offer) -> None:
         """Does this rank's part of a shared tuning, without waiting for any other."""
-        lineup = Lineup(problem, DeviceManager(device), offer)
-        if self._settings.mode != "tune" or not lineup.configs or self._in_file(lineup)[0]:
+        choices = Choices(problem, DeviceManager(device), offer)
+        if self._settings.mode != "tune" or not choices.configs or self._from_file(choices)[0]:
             return
-        key = self._key(lineup)
-        if self._shared and key not in self._known and self._shared.claim(key):
-            with contextlib.suppress(_Unmeasured):  # `tune` meets it again, and says why.
-                self._known[key] = self._publishing(lineup, key)
+        search = self._search(choices)
+        key = key_of(problem, search)
+        if self._ranks and key not in self._known and self._ranks.claim(problem, search):
+            with contextlib.suppress(_Untuned):  # `tune` meets it again, and says why.
+                self._known[key] = self._publishing(choices, search)
 
-    def _decide(self, lineup: Lineup) -> tuple[Outcome, Source]:
-        outcome, why_not = self._in_file(lineup)
-        if outcome:
-            return outcome, "cached"
-        mode, problem = self._settings.mode, lineup.problem
-        if mode == "strict":
+    def retune(self, entry: Entry, device: torch.device) -> TuningResult:
+        """Measures an entry's problem again, its winner too, and adds the new entry to the file."""
+        assert entry.measurements is not None
+        choices = Choices(entry.problem, DeviceManager(device), Offer())
+        winner = choices.winner(entry.measurements)
+        fields = entry.measurements.choices.get(winner, choices.vendor.fields)
+        old = choices.rebuilt(winner, fields) if fields.config else None
+        search = self._search(choices)
+        try:
+            measurements = self._measure(choices, search, [old] if old else [])
+        except _Untuned as why:
+            return choices.untuned(str(why))
+        if key_of(entry.problem, search) not in self._passing:
+            self._write(entry.renewed(self._platform(choices), measurements))
+        return choices.result(measurements, choices.winner(measurements), "measured")
+
+    def _decide(self, choices: Choices) -> Decision:
+        decision, why_not = self._from_file(choices)
+        if decision:
+            return decision
+        mode, problem, file = self._settings.mode, choices.problem, self._file
+        if mode == "strict" and not (
+            choices.offer.is_optional or (file and file.predates(problem))
+        ):
             raise NotTuned(
-                f"No winner for {describe(problem)}: {why_not}. Record it with "
+                f"No winner for {problem.label}: {why_not}. Record it with "
                 "NPU_INDUCTOR_MODE=record, then run `npu-inductor tune FILE -o FILE` on this chip."
             )
-        if mode == "predict":
-            return _predicted(lineup), "predicted"
-        if mode == "record" and self._file and not self._file.has(problem):
-            self._write(file_format.recorded(problem))
-        if mode != "tune":
-            raise _Unmeasured(f"{mode} mode measures nothing, and {why_not}")
+        if mode == "record" and file and not file.entries_of(problem):
+            self._write(Entry(problem))
+        if mode not in ("tune", "predict"):
+            raise _Untuned(f"{mode} mode measures nothing, and {why_not}")
+        try:
+            return self._predicted(choices) if mode == "predict" else self._measured(choices)
+        except (CompileError, SetupError, Unverified) as error:
+            raise _Untuned(self._lost(error)) from None
 
-        key = self._key(lineup)
+    def _predicted(self, choices: Choices) -> Decision:
+        for name, config in choices.configs.items():
+            if (time_us := choices.predicted_us(name)) is not None:
+                kernel = choices.catlass(config)
+                kernel.build()
+                guess = Measurements(name, {name: time_us}, choices={name: kernel.fields})
+                return Decision(choices.result(guess, name, "predicted"), kernel)
+        raise _Untuned("predict mode measures nothing, and no kernel for it has a cost model")
+
+    def _measured(self, choices: Choices) -> Decision:
+        search = self._search(choices)
+        key = key_of(choices.problem, search)
         if key not in self._known:
-            self._known[key] = self._agreed(lineup, key)
-        outcome = self._known[key]
+            self._known[key] = self._agreed(choices, search)
         if self._file and key not in self._passing:
-            abridged = file_format.abridged(outcome)
-            self._write(file_format.tuned(problem, platform_of(lineup.manager), abridged))
-        return outcome, "cached"
+            self._write(Entry(choices.problem, self._platform(choices), self._known[key]))
+        seconds = self._unreported_seconds.pop(key, None)
+        source: Source = "cached" if seconds is None else "measured"
+        decision, _ = self._use(choices, self._known[key], source)
+        return dataclasses.replace(decision, seconds=seconds or 0.0)
 
-    def _in_file(self, lineup: Lineup) -> tuple[Outcome | None, str]:
-        """The tuning file's outcome, or why it has none."""
+    def _use(
+        self, choices: Choices, measurements: Measurements, source: Source, is_stale: bool = False
+    ) -> tuple[Decision, bool]:
+        """The decision that follows, and whether its kernel had to be verified again."""
+        winner = choices.winner(measurements)
+        result, fields = (
+            choices.result(measurements, winner, source),
+            measurements.choices.get(winner),
+        )
+        if fields is None or fields.backend != "catlass" or fields.unfused:
+            return Decision(result), False
+        kernel, is_rebuilt = trusted_winner(
+            choices, winner, fields, is_stale, self._cache, self._isolation_for(choices)
+        )
+        return Decision(dataclasses.replace(result, kernel=kernel.name), kernel), is_rebuilt
+
+    def _from_file(self, choices: Choices) -> tuple[Decision | None, str]:
+        """The tuning file's decision, or why it has none."""
         if self._file is None:
             return None, "there is no tuning file"
-        outcome, why_stale = self._file.find(lineup.problem, platform_of(lineup.manager))
-        if outcome and not lineup.knows(outcome.kernel):
-            why_stale = f"its winner in {self._file.path}, {outcome.kernel!r}, is not on offer"
-        if why_stale:
-            message = f"A tuned matmul is ignored, because {why_stale}. Tune it again."
-            warnings.warn(message, StaleEntryWarning, stacklevel=1)
-            return None, why_stale
-        # The file keeps less than this process may remember.
-        remembered = outcome and self._known.get(self._key(lineup))
-        return remembered or outcome, f"it is not tuned in {self._file.path}"
-
-    def _write(self, entry: file_format.Entry) -> None:
-        assert self._file is not None
-        self.is_repeatable = False
+        file, platform = self._file, self._platform(choices)
+        self.looked_up.add(choices.problem)
+        entry = file.get(choices.problem, platform)
+        if entry is None or entry.measurements is None:
+            return None, f"it is not tuned in {file.path}"
+        hard, conditions, soft = differences(entry.valid_for, platform)
+        if hard:
+            return None, _ignored(f"its entry in {file.path} is for {'; '.join(hard)}")
+        unasked = choices.policy.backends - set(entry.measurements.offered)
+        if self._settings.mode == "tune" and (conditions or unasked):
+            return None, f"its entry in {file.path} was measured in another way"
         try:
-            self._file.add(entry)
+            decision, is_rebuilt = self._use(choices, entry.measurements, "cached", bool(soft))
+        except (CompileError, SetupError) as error:
+            return None, self._lost(error)
+        except Unverified as error:
+            self.is_repeatable &= error.is_lasting
+            return None, _ignored(f"its winner in {file.path}, {error}")
+        if soft or is_rebuilt:
+            file.warn_of_versions(soft or ["another compiler or other headers"])
+        return decision, ""
+
+    def _lost(self, error: Error) -> str:
+        self.is_repeatable = False
+        warn_of_lost_winner(error)
+        return f"its winner cannot be built or loaded here: {error}"
+
+    def _write(self, entry: Entry) -> None:
+        assert self._file is not None
+        try:
+            self._file.put(entry)
         except OSError as error:
+            self.is_repeatable = False
             warn_unwritable(self._file.path, error, "new matmuls")
 
-    def _agreed(self, lineup: Lineup, key: str) -> Outcome:
-        if self._shared is None:
-            return self._own(lineup, key)
-        if self._shared.claim(key):
-            return self._publishing(lineup, key)
-        return self._shared.wait_for(key) or self._own(lineup, key)
+    def _agreed(self, choices: Choices, search: Platform) -> Measurements:
+        if self._ranks is None:
+            return self._own(choices, search)
+        if self._ranks.claim(choices.problem, search):
+            return self._publishing(choices, search)
+        theirs = self._ranks.get(choices.problem, search)
+        return (theirs and theirs.measurements) or self._own(choices, search)
 
-    def _publishing(self, lineup: Lineup, key: str) -> Outcome:
-        assert self._shared is not None
-        outcome = None
+    def _publishing(self, choices: Choices, search: Platform) -> Measurements:
+        assert self._ranks is not None
+        measurements = None
         try:
-            outcome = self._own(lineup, key)
-            return outcome
+            measurements = self._own(choices, search)
+            return measurements
         finally:
-            self._shared.publish(key, None if key in self._passing else outcome)
+            is_passing = key_of(choices.problem, search) in self._passing
+            self._ranks.put(Entry(choices.problem, search, None if is_passing else measurements))
 
-    def _own(self, lineup: Lineup, key: str) -> Outcome:
-        cached = self._cache.get(key)
-        if cached and lineup.knows(cached.kernel):
-            return cached
-        started = time.perf_counter()
+    def _own(self, choices: Choices, search: Platform) -> Measurements:
         try:
-            toolchain.identity()  # Fails early if there is nothing to build with.
-            rivals = self._rivals(lineup)
-            outcome, lasting = measure(
-                lineup, rivals, self._settings, self._isolation, self._verify
-            )
+            # Ranks may have their compilers in different places; one cache has one.
+            here = {**search, "toolchain": toolchain.identity()}
+        except SetupError as error:
+            self.is_repeatable = False
+            warn_of_setup(error)
+            raise _Untuned(str(error)) from None
+        if (cached := self._cache.get(choices.problem, here)) and cached.measurements:
+            return cached.measurements
+        measurements = self._measure(choices, search)
+        if key_of(choices.problem, search) not in self._passing:
+            self._cache.put(Entry(choices.problem, here, measurements))
+        return measurements
+
+    def _measure(
+        self, choices: Choices, search: Platform, also: Sequence[Choice] = ()
+    ) -> Measurements:
+        if choices.manager.is_capturing():
+            self.is_repeatable = False
+            raise _Untuned(_IN_CAPTURE)
+        key, started = key_of(choices.problem, search), time.perf_counter()
+        try:
+            first, isolation = [*self._first(choices), *also], self._isolation_for(choices)
+            measurements, lasting = measure(choices, first, self._settings, isolation, self._verify)
         except SetupError as error:
             trouble = str(error)
             warn_of_setup(error)
         except torch.OutOfMemoryError:
             trouble = "the device ran out of memory while tuning"
-            warning = f"{describe(lineup.problem)} stays on ATen: {trouble}. Free some memory."
+            warning = f"{choices.problem.label} stays on ATen: {trouble}. Free some memory."
             warnings.warn(warning, stacklevel=1)
         else:
             self._unreported_seconds[key] = time.perf_counter() - started
-            if lasting:
-                self._cache.put(key, outcome)
-            else:
+            if not lasting:
                 self._passing.add(key)
                 self.is_repeatable = False
-            return outcome
-        lineup.manager.empty_cache()  # Only here has the exception let go of the operands.
+            return measurements
+        choices.manager.empty_cache()  # Only here has the exception let go of the operands.
         self.is_repeatable = False
-        raise _Unmeasured(trouble)
+        raise _Untuned(trouble)
 
-    def _rivals(self, lineup: Lineup) -> list[Entrant]:
-        problem, aten = lineup.problem, AtenEntrant(lineup.problem.op)
-        if problem.epilogue is None:
-            return [aten, *lineup.offer.others]
-        if unfused(problem) in self._last_winners:
-            best = self._last_winners[unfused(problem)]
-        else:
-            plain = Lineup(unfused(problem), lineup.manager, Offer(lineup.offer.aten))
-            best = plain.entrant(plain.result(*self._decide(plain)).kernel)
-        return [UnfusedPair(matmul, problem) for matmul in (aten, best) if matmul]
+    def _first(self, choices: Choices) -> list[Choice]:
+        """What a user has without the templates' kernels for this problem."""
+        problem = choices.problem
+        vendor = [VendorChoice.of(problem)] if choices.operator.has_vendor else []
+        if not problem.is_fused:
+            return [*vendor, *choices.offer.others]
+        plain = unfused(problem)
+        if plain not in self._last_winners:
+            self.tune(plain, choices.manager.device, Offer(choices.offer.aten))
+        best = self._last_winners.get(plain)
+        return [UnfusedPair(matmul, problem) for matmul in (*vendor, best) if matmul]
 
-    def _key(self, lineup: Lineup) -> str:
-        settings, offer = self._settings, lineup.offer
-        search = settings.max_candidates, settings.time_budget_s, settings.exhaustive
-        conditions = offer.aten, list(offer.others), bool(lineup.configs), settings.warm_l2
-        parts = lineup.problem, search, conditions, software_identity(lineup.manager)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    def _isolation_for(self, choices: Choices) -> Isolation | None:
+        isolation = self._isolation
+        return isolation if isolation and (isolation.always or choices.has_users_kernels) else None
+
+    def _platform(self, choices: Choices) -> Platform:
+        return identity.platform_of(choices.manager, self._settings.warm_l2)
+
+    def _search(self, choices: Choices) -> Platform:
+        """All that decides what is measured. Caches and other ranks must match it in full."""
+        settings = self._settings
+        extent = settings.max_candidates, settings.time_budget_s, settings.exhaustive
+        offered = choices.offered, choices.offer.others, choices.offer.aten
+        code = identity.own_code()
+        return {**self._platform(choices), "search": repr((extent, offered)), "code": code}
 
 
-def _predicted(lineup: Lineup) -> Outcome:
-    for name in lineup.configs:
-        if (time_us := lineup.predicted_us(name)) is not None:
-            return Outcome(name, {name: time_us})
-    raise _Unmeasured("predict mode measures nothing, and no kernel for it has a cost model")
+def _ignored(why: str) -> str:
+    message = f"A tuned matmul is ignored, because {why}. Tune it again."
+    warnings.warn(message, StaleEntryWarning, stacklevel=1)
+    return why

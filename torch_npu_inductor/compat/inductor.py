@@ -1,0 +1,98 @@
+"""Inductor's internals, as of torch 2.13. Importing them takes seconds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+from torch._inductor import config, ir, lowering
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.kernel import bmm, mm
+from torch._inductor.select_algorithm import AlgorithmSelectorCache, realize_inputs
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+from torch._ops import HigherOrderOperator
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "AlgorithmSelectorCache",
+    "HigherOrderOperator",
+    "V",
+    "convert_shape_to_inductor",
+    "counters",
+    "ir",
+    "lowering",
+    "no_dispatch_modes",
+    "realize_inputs",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+aten = torch.ops.aten
+# Inductor calls these with `out=`, and so can reuse buffers. They take any bias first.
+EXTERN_MATMULS = {
+    aten.mm.default: mm.aten_mm,
+    aten.addmm.default: mm.aten_addmm,
+    aten.bmm.default: bmm.aten_bmm,
+    aten.baddbmm.default: bmm.aten_baddbmm,
+}
+_PLAINLY = {
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "distributed_max_autotune_gemm": False,
+}
+
+
+def as_lowering(function: Any) -> Any:
+    """Marks a node's target as one that `GraphLowering` calls as it is."""
+    function._inductor_lowering_function = True
+    return function
+
+
+def bundles_graphs() -> bool:
+    """Whether AOTAutograd's cache holds compiled graphs itself, not their keys."""
+    return bool(should_bundle_autograd_cache())
+
+
+def npu_catlass_config() -> Any:
+    from torch_npu._inductor.config import catlass  # Not at import: it initialises the device.
+
+    return catlass
+
+
+def npu_triton_templates() -> tuple[Any, Any]:
+    """torch_npu's modules for mm and addmm, and for bmm."""
+    from torch_npu._inductor.kernel import bmm, mm
+
+    return mm, bmm
+
+
+def compile_plainly(
+    function: Callable[..., list[torch.Tensor]], layouts: Sequence[Any]
+) -> Callable[[list[torch.Tensor]], object]:
+    """Compiles `function` for inputs of these sizes, strides, dtypes and devices, untuned."""
+    from torch_npu.utils._dynamo import register_inductor_npu
+
+    register_inductor_npu()
+    fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+    # The graph being compiled, if there is one, has a context with a fake mode of its own.
+    with torch._guards.tracing(None), V.set_fake_mode(fake_mode), config.patch(_PLAINLY):
+        with fake_mode:
+            inputs = [
+                torch.empty_strided(size, stride, dtype=dtype, device=device)
+                for size, stride, dtype, device in layouts
+            ]
+            module = make_fx(function, select_decomp_table())(*inputs)
+        graph = GraphLowering(module, inputs, fake_mode.shape_env, is_inference=True)
+        with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]), DebugContext():
+            graph.run(*inputs)
+            code = graph.codegen()[0].value
+    return PyCodeCache.load(code, set_sys_modules=False).call

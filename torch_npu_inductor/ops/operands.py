@@ -1,0 +1,155 @@
+"""Seeded operands for a problem, laid out with its strides inside poisoned storage."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from catlass_templates import DType, Problem
+from catlass_templates.problem import Format, Role
+from torch_npu_inductor.device import formats
+
+GUARD_ELEMENTS = 4096
+_SEED = 0x5EED
+
+
+class Tensors(NamedTuple):
+    """The tensors of one call, shaped as the vendor's operator takes them."""
+
+    out: torch.Tensor
+    a: torch.Tensor
+    b: torch.Tensor
+    bias: torch.Tensor | None = None
+    extras: tuple[torch.Tensor, ...] = ()
+
+    @property
+    def aten_inputs(self) -> tuple[torch.Tensor, ...]:
+        return (self.a, self.b) if self.bias is None else (self.bias, self.a, self.b)
+
+    def by_role(self, problem: Problem) -> dict[Role, torch.Tensor]:
+        return {extra.role: x for extra, x in zip(problem.extras, self.extras, strict=True)}
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Tensors":
+        bias = None if self.bias is None else change(self.bias)
+        extras = tuple(map(change, self.extras))
+        return Tensors(change(self.out), change(self.a), change(self.b), bias, extras)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.value)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def poison_of(tensor: torch.Tensor) -> float:
+    return math.nan if tensor.is_floating_point() else 127
+
+
+class Fenced:
+    """A strided tensor whose storage has guard bands at both ends.
+
+    As an input, its values are uniform within ±`scale`.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        device: torch.device,
+        scale: float = 1.0,
+    ) -> None:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        length = 2 * GUARD_ELEMENTS + extent + -extent % 4  # So that it reads as int32.
+        self.storage = torch.empty(length, dtype=torch_dtype(dtype), device=device)
+        self.tensor = self.storage.as_strided(shape, strides, GUARD_ELEMENTS)
+        self._scale = scale
+
+    def poison(self) -> None:
+        self.storage.fill_(poison_of(self.storage))
+
+    def fill(self, generator: torch.Generator) -> None:
+        self.poison()
+        distinct = self.tensor[tuple(slice(None if step else 1) for step in self.tensor.stride())]
+        dtype = distinct.dtype if distinct.is_floating_point() else torch.float32
+        values = torch.empty(distinct.shape, dtype=dtype, device=distinct.device)
+        distinct.copy_(values.uniform_(-self._scale, self._scale, generator=generator))
+
+    def checksum(self) -> int:
+        return int(self.storage.view(torch.int32).sum(dtype=torch.int32))
+
+
+class InFractals(Fenced):
+    """Whole matrices in FRACTAL_NZ, or their transposes. Such a storage has no room for guards."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        device: torch.device,
+        scale: float = 1.0,
+    ) -> None:
+        transposed = strides[-1] != 1
+        stored = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
+        plain = torch.zeros(stored, dtype=torch_dtype(dtype), device=device)
+        self.storage = formats.in_fractals(plain)
+        self.tensor = self.storage.mT if transposed else self.storage
+        self._scale = scale
+
+    def fill(self, generator: torch.Generator) -> None:
+        values = torch.empty(self.storage.shape, dtype=torch.float32, device=self.storage.device)
+        values.uniform_(-self._scale, self._scale, generator=generator)
+        self.storage.copy_(values.to(self.storage.dtype))
+
+    def checksum(self) -> int:
+        return int(formats.in_plain_format(self.storage).view(torch.int8).sum(dtype=torch.int32))
+
+
+def fenced_b(problem: Problem) -> type[Fenced]:
+    return InFractals if problem.b_format is Format.FRACTAL_NZ else Fenced
+
+
+class Operands:
+    """A problem's tensors. `fill` puts NaN around each input, so a stray read shows in the output.
+
+    `typical_product` is about the root mean square of the product, before any epilogue.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        out: Fenced,
+        a: Fenced,
+        b: Fenced,
+        bias: Fenced | None = None,
+        extras: tuple[Fenced, ...] = (),
+        typical_product: float = 1.0,
+    ) -> None:
+        self.problem = problem
+        self.fenced_out = out
+        self.typical_product = typical_product
+        self.tensors = Tensors(
+            out.tensor,
+            a.tensor,
+            b.tensor,
+            bias.tensor if bias else None,
+            tuple(x.tensor for x in extras),
+        )
+        self._inputs = [fenced for fenced in (a, b, bias, *extras) if fenced]
+
+    def fill(self) -> None:
+        """Gives the inputs their values, the same each time, without touching the user's RNG."""
+        generator = torch.Generator(self.tensors.out.device).manual_seed(_SEED)
+        for fenced in self._inputs:
+            fenced.fill(generator)
+        self._checksums = self._input_checksums()
+
+    def inputs_are_intact(self) -> bool:
+        return self._input_checksums() == self._checksums
+
+    def _input_checksums(self) -> list[int]:
+        return [fenced.checksum() for fenced in self._inputs]

@@ -1,0 +1,98 @@
+"""Loads a plan's kernels and launches them."""
+
+import bisect
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from catlass_templates import Chip, chip_named
+from torch_npu_inductor import results, settings, toolchain
+from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.ops import Tensors, operator_for
+from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner
+from torch_npu_inductor.runtime.plan import Binary, Plan
+
+Verify = Callable[[int, Binary], None]
+
+_kernels: weakref.WeakValueDictionary[tuple[Binary, Chip], toolchain.Kernel] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class Launcher:
+    """Runs a plan, given `a`, `b`, any bias, any extras and `out=`.
+
+    Kernels were picked for one size, so they check the operands on every call. `place` is that of
+    the matmul in `report()`. `verify` gets a route's m and kernel if the binary that the plan names
+    is gone and another is built; it raises `Unverified`.
+    """
+
+    def __init__(self, plan: Plan, place: int, verify: Verify | None = None) -> None:
+        self._problem, self._operator, self._place = plan.problem, operator_for(plan.problem), place
+        self._largest_m = [m for m, _ in plan.routes[:-1]]
+        self._has_fallen_back = False
+        chip = chip_named(plan.chip)
+        self._kernels = [each and self._load(m, each, chip, verify) for m, each in plan.routes]
+
+    def __call__(
+        self, a: torch.Tensor, b: torch.Tensor, *more: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        problem = self._problem
+        bias, extras = (None, more) if problem.bias is None else (more[0], more[1:])
+        route = bisect.bisect_left(self._largest_m, out.shape[-2]) if self._largest_m else 0
+        if kernel := self._kernels[route]:
+            try:
+                return kernel.run(out, a, b, bias, problem.alpha, problem.beta, extras)
+            except toolchain.KernelRefused as refusal:
+                if out.numel():
+                    self._note(refusal)
+        self._operator.compute(problem, Tensors(out, a, b, bias, extras))
+
+    def _load(
+        self, m: int, binary: Binary, chip: Chip, verify: Verify | None
+    ) -> toolchain.Kernel | None:
+        try:
+            library = toolchain.kept_binary(binary.key)
+            if library is None:
+                rebuilt = Binary(binary.source, toolchain.binary_key(binary.source, chip))
+                if rebuilt != binary:
+                    (verify or _refuse)(m, rebuilt)
+                binary, library = rebuilt, toolchain.kept_binary(rebuilt.key)
+            kernel = _kernels.get((binary, chip))
+            if kernel is None:
+                kernel = _kernels[binary, chip] = toolchain.Kernel(binary.source, chip, library)
+        except (CompileError, SetupError, Unverified, toolchain.LaunchError) as error:
+            if settings.current().mode == "strict":
+                raise
+            warn_of_lost_winner(error)
+            self._report_vendor(f"its winner cannot be built or loaded here: {error}")
+            return None
+        return kernel
+
+    def _note(self, refusal: toolchain.KernelRefused) -> None:
+        if self._has_fallen_back:
+            return
+        self._has_fallen_back = True
+        reason = f"{refusal.name} won, but ATen runs the calls that it refuses: {refusal.reason}"
+        warnings.warn(reason, stacklevel=3)
+        self._report_vendor(reason)
+
+    def _report_vendor(self, reason: str) -> None:
+        tuned = results.report()[self._place]
+        on_vendor = dataclasses.replace(
+            tuned,
+            backend="aten",
+            kernel=self._operator.vendor_name,
+            time_us=tuned.aten_time_us,
+            epilogue=(),
+            reason=reason,
+        )
+        results.amend(self._place, on_vendor)
+
+
+def _refuse(m: int, binary: Binary) -> None:
+    raise Unverified(f"{binary.source.name} now builds to another binary than was verified.")

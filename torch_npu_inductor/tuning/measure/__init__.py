@@ -1,0 +1,1 @@
+"""Runs choices on a device: verifies them, times them, and survives them."""

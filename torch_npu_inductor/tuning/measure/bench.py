@@ -1,0 +1,173 @@
+"""Runs one problem's choices on one device, in this process."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from catlass_templates import Problem
+from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.errors import Error
+from torch_npu_inductor.ops import operator_for
+from torch_npu_inductor.ops.operands import Operands
+from torch_npu_inductor.toolchain import KernelRefused
+from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
+from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
+from torch_npu_inductor.tuning.measure.verify import Reference
+
+
+class Rejected(Error):
+    """A choice is out of the race. `lasting` if it would be on another day too."""
+
+    def __init__(self, reason: str, lasting: bool = True, faulty: bool = True) -> None:
+        super().__init__(reason, lasting, faulty)
+        self.reason, self.lasting, self.faulty = reason, lasting, faulty
+
+
+class DeviceFault(Error, RuntimeError):
+    """A choice left the device unusable for this process."""
+
+    def __init__(self, kernel: str, detail: str) -> None:
+        super().__init__(kernel, detail)
+        self.kernel, self.detail = kernel, detail
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel} left the device in error while it was being tuned: {self.detail}\n"
+            "Set TORCHINDUCTOR_AUTOTUNE_IN_SUBPROC=1 to tune in a worker, which survives this."
+        )
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a bench needs to know. The reference is computed on the host if ATen itself failed."""
+
+    problem: Problem
+    warm_l2: bool = False
+    verify: bool = True
+    host_reference: bool = False
+
+
+class Bench(Protocol):
+    """`admit` and `sample` raise `Rejected` for a choice's fault, and torch.OutOfMemoryError."""
+
+    launches: Counter[str]
+
+    def admit(self, choice: Choice) -> None:
+        """Runs the choice once and checks its output."""
+
+    def sample(self, choice: Choice) -> float:
+        """Microseconds for one launch."""
+
+    def release(self, *choices: Choice) -> None:
+        """Unloads these choices."""
+
+    def close(self) -> None:
+        """Unloads the choices and frees the device's memory."""
+
+
+class LocalBench:
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        self.launches: Counter[str] = Counter()
+        self._trial = trial
+        self._has_vendor = operator_for(trial.problem).has_vendor and not trial.host_reference
+        self._manager = DeviceManager(device)
+        self._loaded: dict[str, contextlib.ExitStack] = {}
+        self._launchers: dict[str, Launch] = {}
+
+    def admit(self, choice: Choice) -> None:
+        with self._blaming(choice):
+            if choice.is_trusted or not self._trial.verify:
+                self._has_vendor &= not isinstance(choice, VendorChoice)  # Until it has run.
+                returned = self._load(choice)
+                if isinstance(choice, VendorChoice) and self._trial.verify:
+                    self._reference = Reference(self._operands, returned.clone())
+                return
+            reference = self._reference
+            self._operands.fenced_out.poison()
+            self._load(choice)
+            if fault := reference.fault():
+                self._operands.fill()
+                raise Rejected(f"wrong result: {fault}")
+
+    def sample(self, choice: Choice) -> float:
+        with self._blaming(choice):
+            if choice.name not in self._launchers:  # It was admitted by another worker.
+                self._load(choice)
+            with self._manager.results_unused():
+                return self._stopwatch.sample(self._launchers[choice.name])
+
+    def release(self, *choices: Choice) -> None:
+        for choice in choices:
+            self._launchers.pop(choice.name, None)
+            if binding := self._loaded.pop(choice.name, None):
+                binding.close()
+
+    def close(self) -> None:
+        self._launchers.clear()
+        for allocated in ("_operands", "_reference", "_stopwatch"):
+            vars(self).pop(allocated, None)
+        if self._is_healthy():
+            while self._loaded:
+                self._loaded.popitem()[1].close()
+            self._manager.empty_cache()
+
+    @functools.cached_property
+    def _operands(self) -> Operands:
+        problem = self._trial.problem
+        operands = operator_for(problem).operands(problem, self._manager.device)
+        if self._trial.verify:
+            operands.fill()
+        return operands
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        problem, tensors = self._trial.problem, self._operands.tensors
+        operator = operator_for(problem)
+        if self._has_vendor:
+            return Reference(self._operands, operator.product(problem, tensors).clone())
+        on_host = operator.product_on_host(problem, tensors.map(torch.Tensor.cpu))
+        return Reference(self._operands, self._manager.upload(on_host))
+
+    @functools.cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._manager, self._trial.warm_l2)
+
+    def _load(self, choice: Choice) -> Any:
+        """Binds the choice and runs it once, to the end. Returns what its launch returned."""
+        binding = choice.bind(self._trial.problem, self._operands.tensors)
+        bound = self._loaded.setdefault(choice.name, contextlib.ExitStack()).enter_context(binding)
+
+        def launch() -> Any:
+            self.launches[choice.name] += 1
+            return bound()
+
+        returned = launch()
+        self._manager.synchronize()
+        self._launchers[choice.name] = launch
+        return returned
+
+    @contextlib.contextmanager
+    def _blaming(self, choice: Choice) -> Iterator[None]:
+        try:
+            with self._manager.guard(), torch.no_grad():
+                yield
+        except KernelRefused as refusal:
+            raise Rejected(str(refusal), faulty=False) from None
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # torch and torch_npu raise nothing narrower for a device.
+            if not self._is_healthy():
+                raise DeviceFault(choice.name, str(error).strip()) from error
+            raise Rejected(f"it failed to run: {str(error).strip()}", lasting=False) from None
+
+    def _is_healthy(self) -> bool:
+        try:
+            self._manager.synchronize()
+        except RuntimeError:
+            return False
+        return True

@@ -1,0 +1,60 @@
+"""Where measurements are kept: a tuning file, the disk cache, or with other ranks."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from catlass_templates import Problem
+from torch_npu_inductor.tuning.measurements import Measurements
+
+Platform = Mapping[str, str]
+HARD_KEYS = ("chip", "device")
+_CONDITIONS = ("l2", "cores")
+ORIGIN = "origin"  # Only entries that were first tuned in an older format have this key.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A problem that was measured on a platform, or only recorded."""
+
+    problem: Problem
+    valid_for: Platform = field(default_factory=dict)
+    measurements: Measurements | None = None
+
+    def renewed(self, platform: Platform, measurements: Measurements) -> "Entry":
+        """Its successor, which goes on serving all that it served."""
+        origin = {key: value for key, value in self.valid_for.items() if key == ORIGIN}
+        return Entry(self.problem, {**platform, **origin}, measurements)
+
+
+class Store(Protocol):
+    def get(self, problem: Problem, platform: Platform) -> Entry | None: ...
+
+    def put(self, entry: Entry) -> None: ...
+
+
+class Differences(NamedTuple):
+    """Each is worded as `chip A, not B`."""
+
+    hard: list[str]
+    """The entry must not be used."""
+    conditions: list[str]
+    """Its times were taken in another way."""
+    soft: list[str]
+    """Versions. Its winner is verified again."""
+
+
+def differences(stored: Platform, wanted: Platform) -> Differences:
+    found = Differences([], [], [])
+    for key in sorted((stored.keys() | wanted.keys()) - {ORIGIN}):
+        if stored.get(key) != wanted.get(key) and (key in stored or key not in _CONDITIONS):
+            kind = found.conditions if key in _CONDITIONS else found.soft
+            text = f"{key} {stored.get(key)}, not {wanted.get(key)}"
+            (found.hard if key in HARD_KEYS else kind).append(text)
+    return found
+
+
+def key_of(problem: Problem, platform: Platform) -> str:
+    """For stores in which everything must match."""
+    return hashlib.sha256(repr((problem, sorted(platform.items()))).encode()).hexdigest()[:32]
