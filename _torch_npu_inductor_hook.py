@@ -69,15 +69,15 @@ def enables_itself() -> bool:
 
 
 def _before_torch_npu_links() -> None:
-    from torch_npu_inductor.simulator import startup
+    from torch_npu_inductor import bootstrap
 
-    startup.before_torch_npu()
+    bootstrap.before_torch_npu()
 
 
 def _after_torch_npu() -> None:
-    from torch_npu_inductor.simulator import startup
+    from torch_npu_inductor import bootstrap
 
-    startup.after_torch_npu()
+    bootstrap.after_torch_npu()
     if enables_itself():
         import torch_npu_inductor
 

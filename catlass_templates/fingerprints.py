@@ -4,8 +4,9 @@ import functools
 import hashlib
 import inspect
 import itertools
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from catlass_templates.chips import chip_named
@@ -14,6 +15,8 @@ from catlass_templates.registry import BUILT_IN, is_exclusive, templates
 from catlass_templates.template import KernelSource, Template
 
 _HEADER_SUFFIXES = (".h", ".hpp", ".cpp", ".inc")
+# Not only after #include: a macro may hold a header's name.
+_FILE_NAME = re.compile(rb'"([^"\n\0]{1,255})"|include\s*<([^>\n\0]{1,255})>')
 _SAMPLE_CHIPS = ("Ascend910B1", "Ascend950PR_9599")
 
 
@@ -24,6 +27,25 @@ def fingerprint() -> str:
         for part in _parts(template):
             digest.update(hashlib.sha256(part).digest())
     return digest.hexdigest()[:16]
+
+
+def included_files(sources: Iterable[KernelSource], more: Iterable[Path] = ()) -> list[Path]:
+    """The files that the sources may take from their `include_dirs`, found with no compiler.
+
+    `more` are counted among them, with all that they include.
+    """
+    sources, found = list(sources), set(more)
+    folders = [Path(folder) for folder in {f for source in sources for f in source.include_dirs}]
+    pending = [(source.text.encode(), folders) for source in sources]
+    pending += [(path.read_bytes(), [path.parent, *folders]) for path in found]
+    while pending:
+        text, places = pending.pop()
+        for name in {quoted or bracketed for quoted, bracketed in _FILE_NAME.findall(text)}:
+            for path in (place / os.fsdecode(name) for place in places):
+                if path.is_file() and (path := path.resolve()) not in found:
+                    found.add(path)
+                    pending.append((path.read_bytes(), [path.parent, *folders]))
+    return sorted(found)
 
 
 @functools.cache
@@ -43,9 +65,10 @@ def _parts(template: Template) -> Iterator[bytes]:
     if module.is_file():
         yield module.read_bytes()
         files.update(module.parent.iterdir())
-    for path in sorted(files):
-        if path.suffix in _HEADER_SUFFIXES and path.is_file():
-            yield path.name.encode() + path.read_bytes()
+    # Sources for other problems than the samples may include other headers.
+    headers = (path for path in files if path.suffix in _HEADER_SUFFIXES and path.is_file())
+    for path in included_files(sources, headers):
+        yield os.fsencode(path.name) + path.read_bytes()
 
 
 def _sample_sources(template: Template) -> Iterator[KernelSource]:

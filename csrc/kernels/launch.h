@@ -9,6 +9,7 @@
 #include <acl/acl_rt.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -20,12 +21,17 @@
 
 namespace npu_inductor {
 
+// It rises whenever a structure that toolchain/arguments.py packs changes its meaning.
+constexpr int64_t kAbiVersion = 2;
+
 // One call from Python.
 struct Call {
   Matmul matmul;
   aclrtStream stream;
   const char* name;
-  int64_t device;
+  int32_t device;
+  // False if the kernel is for another chip than the stream's, as on the simulator it can be.
+  uint32_t follows_core_limit;
 };
 
 // A kernel whose `a`, `b` and `bias` hold `T`. Hide a member to change it.
@@ -60,11 +66,26 @@ constexpr int64_t kWorkspaceAlignment = 32;
 
 // bisheng infers a kernel's cores from its instructions only on Atlas A2, and only if it is alone
 // in its file. Programs count on two vector cores beside each cube core, even if one side is idle.
+// With -xasc, the command line defines it.
+#ifndef NPU_INDUCTOR_CORES
 #ifdef NPU_INDUCTOR_MIXED
 #define NPU_INDUCTOR_CORES [[bisheng::core_ratio(1, 2)]]
 #else
 #define NPU_INDUCTOR_CORES
 #endif
+#endif
+
+// The most blocks that may run on a stream: its own limit, else its device's, else the chip's.
+inline uint32_t BlockLimit(aclrtStream stream) {
+  uint32_t cubes = 0;
+  if (aclrtGetStreamResLimit(stream, ACL_RT_DEV_RES_CUBE_CORE, &cubes)) return 0;
+#if defined(NPU_INDUCTOR_MIXED) || defined(ASCEND_SIM_MIXED)
+  uint32_t vectors = 0;
+  if (aclrtGetStreamResLimit(stream, ACL_RT_DEV_RES_VECTOR_CORE, &vectors)) return 0;
+  cubes = std::min(cubes, vectors / 2);
+#endif
+  return cubes;
+}
 
 static_assert(std::is_trivial_v<Matmul> && std::is_standard_layout_v<Matmul>,
               "A kernel's arguments must be plain old data");
@@ -136,11 +157,19 @@ aclError Enqueue(const Call& call, int64_t blocks) {
   return Simulate<Program>(call, cores, sync_address, std::make_index_sequence<kMaxExtras>());
 #else
   // A launch returns nothing. If it fails, it sets the thread's last error, which reading clears.
-  aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+  // CANN logs every reading, so it is read only until the kernel has launched on this device. A
+  // later failure is the device's or the stream's, and the next synchronisation reports it.
+  static std::atomic<uint64_t> launched_on{0};
+  const uint64_t device = uint64_t{1} << call.device % 64;
+  const bool is_first = !(launched_on & device);
+  if (is_first) aclrtGetLastError(ACL_RT_THREAD_LEVEL);
   // clang-format off
   Entry<Program><<<cores, nullptr, call.stream>>>(matmul, sync_address);
   // clang-format on
-  return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+  if (!is_first) return ACL_SUCCESS;
+  const aclError error = aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+  if (error == ACL_SUCCESS) launched_on |= device;
+  return error;
 #endif
 }
 
@@ -206,7 +235,7 @@ class Adapter {
     }
     if (IsEmpty(matmul.out)) return ACL_SUCCESS;
     matmul.workspace_bytes = needed;
-    const DeviceGuard guard(static_cast<int32_t>(call_.device));
+    const DeviceGuard guard(call_.device);
     return guard.error() != ACL_SUCCESS ? guard.error() : Kernel::Launch(call_);
   }
 
@@ -221,6 +250,10 @@ class Adapter {
     }
     if (!Kernel::TakesShapes(call_.matmul)) return "the shapes make no matmul";
     if (IsEmpty(call_.matmul.out)) return nullptr;
+    if (call_.follows_core_limit) {
+      call_.matmul.cube_cores = std::min(call_.matmul.cube_cores, BlockLimit(call_.stream));
+      if (call_.matmul.cube_cores == 0) return "the stream's core limit leaves it no block";
+    }
     const char* reason = WhyNotOperands(call_.matmul);
     return reason ? reason : Kernel::WhyNot(call_.matmul);
   }
@@ -274,11 +307,14 @@ int64_t LaunchOnTensors(const void* packed_prepared, const void* packed_call) {
   return status;
 }
 
+constexpr int64_t kAbi[] = {kAbiVersion, sizeof(Call), sizeof(Prepared), sizeof(TensorCall)};
+
 }  // namespace npu_inductor
 
 #define NPU_INDUCTOR_API extern "C" __attribute__((visibility("default")))
 
 #define NPU_INDUCTOR_EXPORT(...)                                                                 \
+  NPU_INDUCTOR_API const int64_t* npu_inductor_abi() { return npu_inductor::kAbi; }              \
   NPU_INDUCTOR_API const char* npu_inductor_why_not(const void* call) {                          \
     return npu_inductor::Adapter<__VA_ARGS__>(call).refusal();                                   \
   }                                                                                              \

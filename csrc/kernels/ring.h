@@ -35,7 +35,7 @@ class Ring {
       BlockLoop<T, Sink>(matmul, bias, sink).Run(tasks);
       // A flag that nobody waits for would be left over for the next kernel.
       for (int64_t slot = 0; slot < kSlots && slot < sink.turn; ++slot) {
-        AscendC::CrossCoreWaitFlag(kSlotFree);
+        AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_FIX>(kSlotFree);
       }
     } else if constexpr (g_coreType == AscendC::AIV) {
       Epilogue epilogue(matmul);
@@ -48,7 +48,7 @@ class Ring {
         share.row += skipped;
         share.rows = Min(upper, share.rows - skipped);
         if constexpr (kPrepares<Epilogue>) epilogue.Prepare(task);
-        AscendC::CrossCoreWaitFlag(kSlotFull);
+        AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_MTE2>(kSlotFull);
         epilogue.Run(task, slots, Region{turn % kSlots, skipped, 0, share.rows, share.columns});
         AscendC::CrossCoreSetFlag<kCubeAndVectors, PIPE_MTE2>(kSlotFree);
       }
@@ -73,7 +73,7 @@ class Ring {
     CATLASS_DEVICE void Store(const Task& task, const Local<Accumulator<T>>& l0c,
                               UnitFlag unit_flag) {
       if (turn >= kSlots) {
-        AscendC::CrossCoreWaitFlag(kSlotFree);
+        AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_FIX>(kSlotFree);
       }
       L0CToGm<Sum>(slots, {turn % kSlots, 0, 0, task.tile.rows, task.tile.columns}, l0c, unit_flag);
       AscendC::CrossCoreSetFlag<kCubeAndVectors, PIPE_FIX>(kSlotFull);

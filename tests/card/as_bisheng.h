@@ -5,6 +5,7 @@
 
 // The standard library comes first, so that it stays on the host.
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>

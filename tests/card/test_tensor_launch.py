@@ -93,3 +93,11 @@ def test_a_closed_kernel_says_so():
 def test_a_library_that_does_not_load_is_named(tmp_path):
     with pytest.raises(LaunchError, match=r"does not load: .*missing\.so"):
         Kernel(kernel_for().source, kernel_for().chip, tmp_path / "missing.so")
+
+
+@pytest.mark.parametrize("name, value", [("ABI_VERSION", 1), ("TENSOR_CALL", arguments.CALL)])
+def test_a_library_with_another_abi_is_refused(name, value, monkeypatch):
+    source, chip = kernel_for().source, kernel_for().chip
+    monkeypatch.setattr(arguments, name, value)
+    with pytest.raises(LaunchError, match=r"built for launch ABI .* Build it again"):
+        Kernel(source, chip)

@@ -142,10 +142,10 @@ def test_nothing_cached_is_reused_after_a_refit_of_aten_s_times(monkeypatch):
 def test_a_truncated_kernel_is_built_again():
     problem, chip = Problem.dense(16, 16, 16), catlass_templates.chip_named("Ascend910B1")
     source = catlass_templates.candidates(problem, chip).fitting[0].source(problem, chip)
-    path = deployment.library_for(source, chip, "a key of its own")
+    path = deployment.library_for(source, chip, "0" * 32)
     whole = path.read_bytes()
     path.write_bytes(whole[:5000])
-    assert deployment.library_for(source, chip, "a key of its own").read_bytes() == whole
+    assert deployment.library_for(source, chip, "0" * 32).read_bytes() == whole
 
 
 def test_another_graph_reuses_the_winner_unless_caches_are_off():

@@ -92,7 +92,7 @@ with control.faults(crash="aten::neg"):
     ],
 )
 def test_a_bad_set_up_is_an_error_that_names_the_fix(variables, message):
-    script = "from torch_npu_inductor.simulator import startup; startup.before_torch_npu()"
+    script = "from torch_npu_inductor import bootstrap; bootstrap.before_torch_npu()"
     done = run_python(script, check=False, **variables)
     assert re.search(message, done.stderr.splitlines()[-1])
 
@@ -102,9 +102,9 @@ def test_a_gpu_build_of_torch_is_an_error_before_it_can_abort(gpu, tmp_path):
     (tmp_path / "torch/lib").mkdir(parents=True)
     (tmp_path / f"torch/lib/libc10_{gpu}.so").touch()
     (tmp_path / "torch/__init__.py").write_text("""
-from torch_npu_inductor.simulator import startup
+from torch_npu_inductor import bootstrap
 try:
-    startup.before_torch_npu()
+    bootstrap.before_torch_npu()
 except Exception as error:
     raise RuntimeError("Failed to load the backend extension: torch_npu") from error
 """)
@@ -121,10 +121,10 @@ def test_with_cann_present_nothing_of_the_simulator_loads():
         """
         import sys
         from torch_npu_inductor import installation
-        from torch_npu_inductor.simulator import startup
+        from torch_npu_inductor import bootstrap
         installation.cann_runtime_loads = lambda: True
-        startup.before_torch_npu()
-        startup.after_torch_npu()
+        bootstrap.before_torch_npu()
+        bootstrap.after_torch_npu()
         print("libascendcl" in open("/proc/self/maps").read(), "torch" in sys.modules)
         """
     )

@@ -14,7 +14,7 @@ from kernel_harness import A2, ASCEND_950, Case
 
 from catlass_templates import KernelSource, MatmulConfig, Problem
 from torch_npu_inductor import installation, native_build, toolchain
-from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.errors import BadSetting, SetupError
 from torch_npu_inductor.simulator import ascendc
 from torch_npu_inductor.toolchain import building
 
@@ -29,7 +29,7 @@ import subprocess, sys
 arguments = sys.argv[1:]
 if arguments == ["--version"]:
     sys.exit(print("bisheng clang version 15"))
-assert "-xcce" in arguments and "-shared" in arguments
+assert {{"-xcce", "-xasc"}} & set(arguments) and "-shared" in arguments
 assert arguments[arguments.index("-o") + 1 :][:2] == ["kernel.so", "kernel.cpp"]
 passed = [argument for argument in arguments if argument[:2] in ("-I", "-D")]
 for compiler, *options in {commands}:
@@ -92,12 +92,21 @@ def torch_npus_command(home, arch, mixed):
 def test_the_command_is_torch_npus(cann, chip, arch, cores):
     ours, theirs = our_command(chip, cores), torch_npus_command(cann, arch, cores == "mixed")
     assert ours[0] == theirs[0] == toolchain.compiler()
+    host = {"-fPIC", "-fno-strict-aliasing"}  # clang ignores them behind -Xcompiler=.
     stack = {"-mllvm", "-cce-aicore-stack-size=0x8000", "-cce-aicore-function-stack-size=0x8000"}
-    added = {f"-I{installation.CSRC}", *["-DNPU_INDUCTOR_MIXED"] * (cores == "mixed")}
-    assert set(ours) - set(theirs) == (added | stack if chip is A2 else added)
+    added = {
+        "-MD",
+        "-MF",
+        "kernel.d",
+        f"-I{installation.CSRC}",
+        *["-DNPU_INDUCTOR_MIXED"] * (cores == "mixed"),
+    }
+    jumps = set() if chip is A2 else {"-cce-aicore-jump-expand=true"}
+    assert set(ours) - set(theirs) == added | host | stack | jumps
     # A warning, and the guard of a header that only a full checkout has.
     assert set(theirs) - set(ours) == {
-        "-Xcompiler=-Wconversion",
+        "-Xcompiler",
+        *(f"-Xcompiler={option}" for option in (*host, "-Wconversion")),
         "-DCATLASS_EPILOGUE_BLOCK_EPILOGUE_DEQUANT_HPP",
     }
 
@@ -126,6 +135,21 @@ def test_a_kernel_is_built_by_bisheng_and_runs(cann):
     assert [run.name for run in runs] == [SOURCE.name]
     case.assert_exact()
     assert "bisheng" in toolchain.build(SOURCE, A2).with_name("command.sh").read_text()
+
+
+def test_a_card_never_unloads_a_kernel(cann):
+    toolchain.Kernel(SOURCE, A2).close()
+    assert str(toolchain.build(SOURCE, A2)) in Path("/proc/self/maps").read_text()
+
+
+def test_the_second_recipe_is_catlasss(cann, monkeypatch):
+    monkeypatch.setenv("NPU_INDUCTOR_BISHENG_LANGUAGE", " ASC")
+    ours = our_command(ASCEND_950, "mixed")
+    assert {"-xasc", "--npu-arch=dav-3510", "-DNPU_INDUCTOR_CORES=__mix__(1,2)"} <= set(ours)
+    assert not [word for word in ours if "cce-" in word or word == "-xcce"]
+    monkeypatch.setenv("NPU_INDUCTOR_BISHENG_LANGUAGE", "cuda")
+    with pytest.raises(BadSetting, match="cce or asc"):
+        our_command(A2, "cube")
 
 
 def test_an_error_of_bishengs_keeps_its_command_line(cann):

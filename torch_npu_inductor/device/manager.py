@@ -1,6 +1,7 @@
 """The one place that talks to a device. It works for any accelerator of torch's, and the CPU."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from contextlib import AbstractContextManager
@@ -176,8 +177,19 @@ class DeviceManager:
 
     @property
     def chip(self) -> Chip:
-        """The Ascend SoC. Raises `UnknownChip` for any other device."""
-        return chip_named(self.name)
+        """The Ascend SoC, with the cube cores that this process may use.
+
+        Raises `UnknownChip` for any other device.
+        """
+        chip = chip_named(self.name)
+        with self.guard():  # NPU_DEVICE_LIMIT takes effect when a device is first made current.
+            limit = torch.get_device_module(self.device).get_device_limit(self.device.index)
+        cores = (
+            self._properties().cube_core_num,
+            limit["cube_core_num"],
+            limit["vector_core_num"] // 2,
+        )
+        return dataclasses.replace(chip, cube_cores=max(1, min(cores)))
 
     @property
     def cache_bytes(self) -> int:

@@ -31,7 +31,7 @@ def kernel_recipe(
         *(compiler, "-std=c++17", "-O1", "-gdwarf-4", "-g1", "-fPIC", "-fno-plt", *keep_apart),
         *("-fno-exceptions", "-fno-strict-aliasing", "-fno-semantic-interposition"),
         *(f"-DCATLASS_ARCH={arch.number}", f"-D__NPU_ARCH__={arch.number}"),
-        *("-isystem", str(_INCLUDE), "-include", "kernel_operator.h", *flags, "kernel.cpp"),
+        *("-isystem", str(_INCLUDE), "-include", "kernel_operator.h", "-MD", *flags, "kernel.cpp"),
     ]
     link = ["-shared", "-Wl,-Bsymbolic", "-o", "kernel.so"]
     vector = "-DASCEND_SIM_VECTOR_CORE"
@@ -46,7 +46,7 @@ def kernel_recipe(
         ]
     else:
         stages = [[[*compile_, *([vector] if cores == "vector" else []), *link]]]
-    versions = [native_build.compiler_version(compiler), _digest(_INCLUDE)]
+    versions = [native_build.compiler_version(compiler)]
     return native_build.Recipe(
         name, "kernel.so", stages, {"kernel.cpp": text}, [*versions, *inputs]
     )

@@ -1,11 +1,9 @@
-"""What happens around `import torch_npu`: the simulator loads, or a card's set-up is checked."""
+"""Loads the simulator around `import torch_npu`."""
 
 import os
 import sys
 
-from torch_npu_inductor import installation
 from torch_npu_inductor.compat import without_cann
-from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.simulator import runtime
 
 # Children inherit this, so a job says it once, not once for each worker.
@@ -13,23 +11,13 @@ _ANNOUNCED = "_NPU_INDUCTOR_SIM_ANNOUNCED"
 
 
 def before_torch_npu() -> None:
-    """Makes sure that torch_npu will find a runtime to link against."""
-    if problem := installation.gpu_build_problem():
-        raise SetupError(problem)
-    if installation.is_simulated():
-        runtime.load()
-        without_cann.skip_package_check()
-    elif not installation.cann_runtime_loads():
-        raise SetupError(
-            f"CANN's libascendcl.so does not load. {_remedy()} "
-            "To use the simulator instead, set NPU_INDUCTOR_SIMULATOR=on."
-        )
+    """Gives torch_npu a runtime to link against."""
+    runtime.load()
+    without_cann.skip_package_check()
 
 
 def after_torch_npu() -> None:
     """Puts operators on the simulated device. No device is initialised."""
-    if not installation.is_simulated():
-        return
     from torch_npu_inductor.compat import dispatcher
     from torch_npu_inductor.simulator import control
     from torch_npu_inductor.simulator.aten import atb_operators, registration
@@ -42,15 +30,6 @@ def after_torch_npu() -> None:
     atb_operators.install()
     triton_backend.install()
     dispatcher.when_device_starts(_announce)
-
-
-def _remedy() -> str:
-    home, driver = installation.cann_home(), installation.driver_path()
-    if home is None or not home.is_dir():
-        return "Install the CANN toolkit and source its set_env.sh."
-    if driver is None:
-        return f"CANN is in {home}, but there is no Ascend driver: install it, or mount it."
-    return f"Source the set_env.sh of the CANN in {home}, then run again."
 
 
 def _announce() -> None:

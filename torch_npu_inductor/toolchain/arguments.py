@@ -8,20 +8,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from catlass_templates.dtypes import DType
 from catlass_templates.template import MAX_PARAMETERS
 from catlass_templates.tiling import round_up
+from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import Error
 
+ABI_VERSION = 2
 MAX_EXTRAS = 12
 _OPERAND = struct.Struct("8q")
 # Four operands, the rest of `Matmul`, and the rest of `Call`. Short byte strings end in zeros.
-CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s QQq")
+CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s QQiI")
 TENSOR_CALL = struct.Struct(f"{4 + MAX_EXTRAS}Q Q ff Ii")
 
 _ABSENT = (0,) * 8
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.int64)
 # An operand's `dtype` and `element_bytes`, which share a word with its `panel`.
-_TYPE_WORDS = {dtype: code | dtype.itemsize << 16 for code, dtype in enumerate(_DTYPES, 1)}
+_TYPE_WORDS = {getattr(torch, each.value): each.abi_code | each.itemsize << 16 for each in DType}
 # The aclFormat values under which storage is laid out as its strides say: NCHW, NHWC, ND, NCDHW.
 _PLAIN_FORMATS = frozenset((0, 1, 2, 30))
 _FRACTAL_NZ = 29
@@ -43,22 +45,25 @@ def pack_parameters(parameters: tuple[int, ...]) -> bytes:
     return struct.pack(f"{len(parameters)}I", *parameters)
 
 
-def prepared(cube_cores: int, parameters: bytes, name_address: int) -> bytes:
+def abi() -> list[int]:
+    """What a library must export: the version, and the size of each structure."""
+    return [ABI_VERSION, CALL.size, len(_torch()) + CALL.size, TENSOR_CALL.size]
+
+
+def prepared(cube_cores: int, parameters: bytes, name_address: int, limited: bool) -> bytes:
     """The `Prepared` of a kernel."""
     unset = *_ABSENT * 4, 0, 0, 0.0, 0.0, 0
-    return _torch() + CALL.pack(*unset, cube_cores, parameters, b"", 0, name_address, 0)
+    return _torch() + CALL.pack(*unset, cube_cores, parameters, b"", 0, name_address, 0, limited)
 
 
 @functools.cache
 def _torch() -> bytes:
-    import torch_npu
-
-    library = ctypes.CDLL(torch_npu._C.__file__)  # It finds the symbols of its dependencies too.
+    library = npu.library()
     names = *(f"aoti_torch_get_{getter}" for getter in _GETTERS), *_OF_TORCH_NPU
     functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
-    npu = library.aoti_torch_device_type_privateuse1()
+    device_type = library.aoti_torch_device_type_privateuse1()
     plain_formats = sum(1 << bit for bit in _PLAIN_FORMATS)
-    packed = struct.pack(f"{len(names)}Q iI", *functions, npu, plain_formats)
+    packed = struct.pack(f"{len(names)}Q iI", *functions, device_type, plain_formats)
     for dtype, word in _TYPE_WORDS.items():
         code = library[f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"]()
         packed += struct.pack("iI", code, word)
@@ -109,9 +114,7 @@ def _fields(index: int, tensor: Tensor | None, may_be_weight: bool = False) -> t
 
 def _fractal_fields(tensor: Tensor, word: int) -> tuple[int, ...]:
     """The tensor's sizes and strides are those of a view of the plain matrices it was cast from."""
-    import torch_npu
-
-    whole = torch_npu._C._tensor_construct_from_storage(tensor.untyped_storage())
+    whole = npu.whole_tensor(tensor)
     if tensor.element_size() > 2 or not 2 <= whole.dim() <= 3:
         raise Unusable("b is in FRACTAL_NZ, but is not 8-bit or 16-bit matrices")
     panel = _PANEL_BYTES // tensor.element_size()

@@ -6,17 +6,16 @@ from pathlib import Path
 
 import torch
 
-from catlass_templates import Architecture, KernelSource
+from catlass_templates import Architecture, Chip, KernelSource
 from torch_npu_inductor import installation, native_build
-from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.errors import BadSetting, SetupError
 
+LANGUAGE_VARIABLE = "NPU_INDUCTOR_BISHENG_LANGUAGE"
 _COMPILER = "tools/ccec_compiler/bin/bisheng"
 _CORES = {2201: "dav-c220", 3510: "dav-c310"}
-_HOST_OPTIONS = "-Xcompiler=-fPIC -Xcompiler=-fno-strict-aliasing -Xcompiler -fvisibility=hidden"
-# The block loop keeps its stages on the stack. These are the sizes that CATLASS builds with on A2.
-_STACK = {
-    2201: "-mllvm -cce-aicore-stack-size=0x8000 -mllvm -cce-aicore-function-stack-size=0x8000"
-}
+# The block loop keeps its stages on the stack. These are what Ascend C's own build files give.
+_STACK = ("-cce-aicore-stack-size=0x8000", "-cce-aicore-function-stack-size=0x8000")
+_BACK_END = {2201: _STACK, 3510: (*_STACK, "-cce-aicore-jump-expand=true")}
 _CANN_INCLUDES = (
     "compiler/tikcpp",
     "compiler/tikcpp/tikcfw",
@@ -32,6 +31,13 @@ _FIX = "Install the CANN toolkit and source its set_env.sh, then run again."
 
 
 class Bisheng:
+    # CANN knows a kernel by the address of its host stub, and keeps the old kernel for an address
+    # that it has seen. A library loaded where another was could run that one's kernel.
+    may_unload = False
+
+    def is_device(self, chip: Chip) -> bool:
+        return True
+
     def compiler(self) -> str:
         home = _cann_home()
         if not os.access(home / _COMPILER, os.X_OK):
@@ -51,14 +57,13 @@ class Bisheng:
         libraries = home / "lib64"
         command = [
             compiler,
-            f"--cce-aicore-arch={_CORES[arch.number]}{'-cube' if source.cores == 'cube' else ''}",
-            *("-O2", "-std=c++17", "-xcce", "-DL2_CACHE_HINT", f"-DCATLASS_ARCH={arch.number}"),
+            *_language_options(arch, source.cores),
+            *("-O2", "-std=c++17", f"-DCATLASS_ARCH={arch.number}"),
             *(["-DNPU_INDUCTOR_MIXED"] if source.cores == "mixed" else []),
-            *_STACK.get(arch.number, "").split(),
-            *_HOST_OPTIONS.split(),
+            *("-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"),
             *flags,
             *(f"-I{(home / folder).resolve()}" for folder in _CANN_INCLUDES),
-            *("-shared", "-o", "kernel.so", "kernel.cpp"),
+            *("-MD", "-MF", "kernel.d", "-shared", "-o", "kernel.so", "kernel.cpp"),
             *(f"-L{libraries}", "-Xlinker", f"-rpath={libraries}"),
             *(f"-l{name}" for name in _LIBRARIES.split()),
         ]
@@ -67,11 +72,25 @@ class Bisheng:
             "kernel.so",
             stages=[[command]],
             files={"kernel.cpp": source.text},
-            inputs=[*inputs, native_build.compiler_version(compiler)],
+            inputs=[*inputs, self.runtime_version(), native_build.compiler_version(compiler)],
         )
 
     def prepare_to_load(self) -> None:
         """A kernel's library names all that it needs."""
+
+
+def _language_options(arch: Architecture, cores: str) -> list[str]:
+    """torch_npu builds kernels as CCE. CATLASS and the Ascend C guide have moved on to ASC."""
+    language = os.environ.get(LANGUAGE_VARIABLE, "").strip().lower() or "cce"
+    if language == "asc":
+        kind = {"cube": "__cube__", "vector": "__vector__", "mixed": "__mix__(1,2)"}[cores]
+        return ["-xasc", f"--npu-arch=dav-{arch.number}", f"-DNPU_INDUCTOR_CORES={kind}"]
+    if language != "cce":
+        raise BadSetting(f"{LANGUAGE_VARIABLE} is {language!r}. Set it to cce or asc.")
+    side = {"cube": "-cube", "vector": "-vec", "mixed": ""}[cores]
+    target = f"--cce-aicore-arch={_CORES[arch.number]}{side}"
+    back_end = [word for option in _BACK_END[arch.number] for word in ("-mllvm", option)]
+    return ["-xcce", target, "-DL2_CACHE_HINT", *back_end]
 
 
 def _cann_home() -> Path:

@@ -1,27 +1,33 @@
 """Chooses the toolchain, and builds kernels into Inductor's cache directory."""
 
+import contextlib
 import contextvars
+import functools
+import math
 import os
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
-
 from catlass_templates import Chip, KernelSource
-from torch_npu_inductor import installation, native_build
+from catlass_templates.fingerprints import included_files
+from torch_npu_inductor import header_lists, installation, native_build, processes
+from torch_npu_inductor.compat.config import cache_dir, config
 from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.native_build import CompileError, CompileTimeout
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.bisheng import Bisheng
 
 if TYPE_CHECKING:
     from torch_npu_inductor.toolchain.host import HostCompiler
 
+LIBRARY = "kernel.so"
 Built = TypeVar("Built")
 _locks: dict[str, threading.Lock] = {}
-_refused: dict[Path, tuple[Path, str]] = {}
+# For each source that failed: the circumstances, and the error.
+_refused: dict[Path, tuple[object, type[CompileError], Path, str]] = {}
 os.register_at_fork(after_in_child=_locks.clear)
 
 
@@ -51,7 +57,7 @@ def runtime_version() -> str:
 
 def prepare_to_load() -> None:
     """Builds and loads whatever kernels' libraries need. Thread-safe."""
-    with _locks.setdefault("", threading.Lock()):
+    with _alone(""):
         current().prepare_to_load()
 
 
@@ -64,35 +70,52 @@ def recipe(source: KernelSource, chip: Chip) -> native_build.Recipe:
                 "Put the template back, or correct its include_dirs."
             )
     flags = [f"-I{folder}" for folder in (*own, installation.CSRC, headers.catlass_include())]
-    inputs = [headers.digest(), native_build.digest_sources(own)]
-    return current().recipe(source, chip.arch, flags, inputs)
+    # A wrapper that adds flags has the version of the compiler behind it.
+    program = f"a compiler of {Path(compiler()).stat().st_size} bytes"
+    return current().recipe(source, chip.arch, flags, [program])
+
+
+def cache() -> Path:
+    return Path(cache_dir()) / "npu_kernels"
 
 
 def build(source: KernelSource, chip: Chip, on_compile: Callable[[], None] = lambda: None) -> Path:
     """The kernel's library. `on_compile` is called if it must be compiled. Thread-safe."""
-    steps, cache = recipe(source, chip), Path(cache_dir()) / "npu_kernels"
-    # Many candidates share a source, and a compiler that has refused it would only do so again.
-    with _locks.setdefault(steps.key, threading.Lock()):
-        if refused := _refused.get(cache / steps.key):
-            raise native_build.CompileError(source.name, *refused)
+    steps, timeout_s = recipe(source, chip), _timeout_s()
+    place = cache() / steps.key
+
+    # Many candidates share a source, and a compiler that has failed on it would only do so again.
+    with _alone(steps.key):
+        now = timeout_s, header_lists.contents(map(str, included_files([source])))
+        if (refused := _refused.get(place)) and refused[0] == now:
+            _, kind, folder, output = refused
+            raise kind(source.name, folder, output)
         try:
-            return native_build.build(steps, cache, on_compile)
-        except native_build.CompileError as error:
+            return native_build.build(steps, place.parent, on_compile, timeout_s)
+        except CompileTimeout as error:
+            output = f"{error.output} (Inductor's precompilation_timeout_seconds)"
+            _refused[place] = now, CompileTimeout, error.folder, output
+            raise CompileTimeout(source.name, error.folder, output) from None
+        except CompileError as error:
             if "error:" in error.output:
-                _refused[cache / steps.key] = error.folder, error.output
+                _refused[place] = now, CompileError, error.folder, error.output
             raise
 
 
 class Builders:
-    """Threads that build kernels under their maker's settings. Closing ends what is left."""
+    """Threads that build kernels under their maker's settings. Closing kills their compilers."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._closed = threading.Event()
 
     def submit(self, build: Callable[[], Built]) -> Future[Built]:
-        return self._pool.submit(contextvars.copy_context().run, build)
+        context = contextvars.copy_context()
+        context.run(processes.cancelled.set, self._closed)
+        return self._pool.submit(context.run, build)
 
     def close(self) -> None:
+        self._closed.set()
         self._pool.shutdown(cancel_futures=True)
 
 
@@ -100,6 +123,23 @@ def build_all(
     sources: Iterable[KernelSource], chip: Chip, on_compile: Callable[[], None] = lambda: None
 ) -> list[Path]:
     """Builds in parallel. A failure is raised once the others have ended."""
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        builds = [pool.submit(build, source, chip, on_compile) for source in sources]
+    with contextlib.closing(Builders()) as builders:
+        builds = [builders.submit(functools.partial(build, s, chip, on_compile)) for s in sources]
+        wait(builds)
     return [done.result() for done in builds]
+
+
+def _timeout_s() -> float:
+    """To Inductor, 0 means that it compiles nothing ahead, and not that no compile has time."""
+    seconds = config.precompilation_timeout_seconds
+    return seconds if seconds and seconds > 0 else native_build.DEFAULT_TIMEOUT_S
+
+
+@contextlib.contextmanager
+def _alone(name: str) -> Iterator[None]:
+    lock = _locks.setdefault(name, threading.Lock())
+    processes.wait_until(lambda: lock.acquire(blocking=False), math.inf)  # Its holder has a limit.
+    try:
+        yield
+    finally:
+        lock.release()

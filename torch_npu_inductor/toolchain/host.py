@@ -4,13 +4,19 @@ import functools
 import hashlib
 from collections.abc import Sequence
 
-from catlass_templates import Architecture, KernelSource
+from catlass_templates import Architecture, Chip, KernelSource
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.simulator import ascendc, runtime
 from torch_npu_inductor.simulator.clock import matmul_model
 
 
 class HostCompiler:
+    may_unload = True
+
+    def is_device(self, chip: Chip) -> bool:
+        """Kernels for any chip run here, whichever one torch_npu was told of."""
+        return chip.name == runtime.chip().name
+
     def compiler(self) -> str:
         return native_build.host_compiler()
 

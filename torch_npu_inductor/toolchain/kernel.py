@@ -9,6 +9,7 @@ from torch import Tensor
 
 from catlass_templates import Chip, KernelSource
 from catlass_templates.errors import BadTemplate
+from torch_npu_inductor.compat import npu
 from torch_npu_inductor.device import DeviceManager, common_device
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.toolchain import arguments, building
@@ -42,8 +43,6 @@ class Kernel:
     """
 
     def __init__(self, source: KernelSource, chip: Chip, library: Path | None = None) -> None:
-        import torch_npu
-
         self.source, self.chip, self.name = source, chip, source.name
         path = library or building.build(source, chip)
         building.prepare_to_load()
@@ -53,6 +52,14 @@ class Kernel:
             raise LaunchError(
                 f"{self.name} does not load: {error}. On a card, source CANN's set_env.sh."
             ) from None
+        abi = self._entry("npu_inductor_abi", ctypes.POINTER(ctypes.c_int64))()
+        if abi[0] != arguments.ABI_VERSION or abi[:4] != arguments.abi():
+            _unload(self._library)
+            raise LaunchError(
+                f"{self.name} was built for launch ABI {abi[0]} with arguments of {abi[1]} bytes, "
+                f"but this package has ABI {arguments.ABI_VERSION} and {arguments.CALL.size} "
+                "bytes. Build it again, with this package's kernels/launch.h and not a copy."
+            )
         self._launch = self._entry("npu_inductor_launch", ctypes.c_int64)
         self._launch_tensors = self._entry("npu_inductor_launch_tensors", ctypes.c_int64)
         self._workspace = self._entry("npu_inductor_workspace", ctypes.c_int64)
@@ -61,13 +68,14 @@ class Kernel:
         self.needs_workspace: bool = self._entry("npu_inductor_uses_workspace", ctypes.c_bool)()
         self._parameters = arguments.pack_parameters(source.parameters)
         self._name = ctypes.create_string_buffer(source.name.encode())
+        self._follows_core_limit = building.current().is_device(chip)
         self._prepared = arguments.prepared(
-            chip.cube_cores, self._parameters, ctypes.addressof(self._name)
+            chip.cube_cores,
+            self._parameters,
+            ctypes.addressof(self._name),
+            self._follows_core_limit,
         )
         self._devices_used: set[int] = set()
-        self._current_device = torch_npu._C._npu_getDeviceWithoutSet
-        self._drained_stream = torch_npu._C._npu_getCurrentRawStream
-        self._settings = torch_npu.npu.matmul
 
     def __call__(
         self,
@@ -107,7 +115,7 @@ class Kernel:
             index >= 0
             and self._library is not None
             and len(extras) <= arguments.MAX_EXTRAS
-            and (not self.needs_workspace or self._current_device() == index)
+            and (not self.needs_workspace or npu.current_device() == index)
         ):
             more = _NO_EXTRAS
             if extras:
@@ -121,7 +129,7 @@ class Kernel:
                 self._stream(index),
                 alpha,
                 beta,
-                a.dtype is torch.float32 and self._settings.allow_hf32,
+                a.dtype is torch.float32 and npu.matmul_settings.allow_hf32,
                 index,
             )
             status = self._launch_tensors(self._prepared, call)
@@ -167,7 +175,7 @@ class Kernel:
         return needed
 
     def close(self) -> None:
-        """Waits for this kernel's launches and unloads it. No graph that captured it may replay."""
+        """Waits for this kernel's launches, and ends its use. No graph that captured it may replay."""
         library, self._library = self._library, None
         if library is not None:
             for index in self._devices_used:
@@ -221,24 +229,25 @@ class Kernel:
             *space,
             alpha,
             beta,
-            a.dtype is torch.float32 and self._settings.allow_hf32,
+            a.dtype is torch.float32 and npu.matmul_settings.allow_hf32,
             self.chip.cube_cores,
             self._parameters,
             packed_extras,
-            self._stream(index) if queued else 0,
+            self._stream(index) if queued else npu.current_stream(index),
             ctypes.addressof(self._name),
             index,
+            self._follows_core_limit,
         )
 
     def _stream(self, index: int) -> int:
         """The current stream, once all that torch_npu's task queue holds for it has been issued."""
         self._devices_used.add(index)
         # torch_npu drains the queue of the current device, whichever stream is asked for.
-        if self._current_device() == index:
-            stream: int = self._drained_stream(index)
+        if npu.current_device() == index:
+            stream: int = npu.drained_stream(index)
         else:
             with DeviceManager(index).guard():
-                stream = self._drained_stream(index)
+                stream = npu.drained_stream(index)
         if not stream:
             raise LaunchError(
                 f"{self.name} was not launched: an earlier operator on npu:{index} failed. "
@@ -249,4 +258,5 @@ class Kernel:
 
 def _unload(library: ctypes.CDLL) -> None:
     """Drops one reference. Kernels that share the library keep it loaded."""
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+    if building.current().may_unload:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
