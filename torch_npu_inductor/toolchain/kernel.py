@@ -175,7 +175,7 @@ class Kernel:
         return needed
 
     def close(self) -> None:
-        """Waits for this kernel's launches, and ends its use. No graph that captured it may replay."""
+        """Waits for this kernel's launches and ends its use. No graph may replay it afterwards."""
         library, self._library = self._library, None
         if library is not None:
             for index in self._devices_used:
