@@ -19,7 +19,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = ["generate_text", "llama_bf16", "classify_image", "train_transformer"]
 WARM_RUNS = 3
-BUILT, KEPT = "npu_kernels/*/kernel.so", "npu_inductor/kernels/*.so"
+BUILT = "npu_kernels/*/kernel.so"
 
 
 def watch(example, enabled):
@@ -63,6 +63,9 @@ def watch(example, enabled):
         "compile_s": sum(metrics.duration_us or 0 for metrics in compiles) / 1e6,
         "device_ms": sum(busy_us) / 1e3,
         "device_mib": torch.npu.max_memory_allocated() / 2**20,
+        "kept": len(info.artifacts.get("npu_kernel", ()))
+        if (saved := torch.compiler.save_cache_artifacts()) and (info := saved[1])
+        else 0,
         "host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
         "matmuls": len(results),
         "catlass": sum(result.backend == "catlass" for result in results),
@@ -93,16 +96,14 @@ def compare(example):
             for _ in range(1 + WARM_RUNS)
         )
         binaries = {
-            enabled: [len(list(Path(cache).glob(pattern))) for pattern in (BUILT, KEPT)]
-            for enabled, cache in caches.items()
+            enabled: len(list(Path(cache).glob(BUILT))) for enabled, cache in caches.items()
         }
     found = {}
     for enabled, cold in colds.items():
-        built, kept = binaries[enabled]
         warm = found[enabled] = min((each[enabled] for each in warms), key=itemgetter("compile_s"))
         print(
             f"{example:18} {'enable()' if enabled else 'ATen':9} {warm['device_ms']:9.2f} "
-            f"{cold['compile_s']:6.1f} {warm['compile_s']:6.1f} {built:5} {kept:4} "
+            f"{cold['compile_s']:6.1f} {warm['compile_s']:6.1f} {binaries[enabled]:5} {warm['kept']:4} "
             f"{cold['device_mib']:7.0f} {warm['device_mib']:7.0f} {cold['host_mib']:7.0f} "
             f"{warm['catlass']:4}/{warm['matmuls']}",
             flush=True,

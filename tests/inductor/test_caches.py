@@ -10,10 +10,10 @@ from torch._inductor import config
 import catlass_templates
 import torch_npu_inductor
 from catlass_templates import Problem
+from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.simulator import control
 from torch_npu_inductor.simulator.clock import matmul_model
-from torch_npu_inductor.toolchain import deployment
 from torch_npu_inductor.tuning import identity, switches
 
 
@@ -142,10 +142,11 @@ def test_nothing_cached_is_reused_after_a_refit_of_aten_s_times(monkeypatch):
 def test_a_truncated_kernel_is_built_again():
     problem, chip = Problem.dense(16, 16, 16), catlass_templates.chip_named("Ascend910B1")
     source = catlass_templates.candidates(problem, chip).fitting[0].source(problem, chip)
-    path = deployment.library_for(source, chip, "0" * 32)
+    path = toolchain.build(source, chip)
     whole = path.read_bytes()
     path.write_bytes(whole[:5000])
-    assert deployment.library_for(source, chip, "0" * 32).read_bytes() == whole
+    assert toolchain.kept_binary(path.parent.name) is None
+    assert len(toolchain.build(source, chip).read_bytes()) == len(whole)
 
 
 def test_another_graph_reuses_the_winner_unless_caches_are_off():

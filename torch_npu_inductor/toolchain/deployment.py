@@ -1,14 +1,12 @@
 """Names binaries, and lets another machine find them by name, with no compiler."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from catlass_templates import Chip, KernelSource
-from catlass_templates.fingerprints import included_files
-from torch_npu_inductor import header_lists, native_build
+from torch_npu_inductor import native_build
 from torch_npu_inductor.compat import artifacts
-from torch_npu_inductor.toolchain import building, headers
+from torch_npu_inductor.toolchain import building
 
 _KEY = re.compile("[0-9a-f]{32}")
 
@@ -48,18 +46,3 @@ def kept_binary(key: str) -> Path | None:
 def _processor(elf_file: Path) -> bytes:
     with elf_file.open("rb") as file:
         return file.read(20)[18:]
-
-
-def portable_key(source: KernelSource, chip: Chip) -> str:
-    own_headers = header_lists.contents(map(str, included_files([source])))
-    code = source.text, source.cores, chip.arch.number, headers.digest(), own_headers
-    return hashlib.sha256(repr((code, building.runtime_version())).encode()).hexdigest()[:32]
-
-
-def library_for(source: KernelSource, chip: Chip, key: str) -> Path:
-    if kept_binary(key) is None:
-        built = building.build(source, chip).read_bytes()
-        native_build.adopt(key, building.LIBRARY, building.cache(), built)
-    library = kept_binary(key)
-    assert library is not None
-    return library
