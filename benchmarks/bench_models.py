@@ -58,14 +58,13 @@ def watch(example, enabled):
         runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
     compiles = torch._dynamo.utils.get_compilation_metrics()
     results = torch_npu_inductor.report()
+    saved = torch.compiler.save_cache_artifacts()
     figures = {
         "matches": " match eager" in printed.getvalue(),
         "compile_s": sum(metrics.duration_us or 0 for metrics in compiles) / 1e6,
         "device_ms": sum(busy_us) / 1e3,
         "device_mib": torch.npu.max_memory_allocated() / 2**20,
-        "kept": len(info.artifacts.get("npu_kernel", ()))
-        if (saved := torch.compiler.save_cache_artifacts()) and (info := saved[1])
-        else 0,
+        "kept": len(saved[1].artifacts.get("npu_kernel", ())) if saved else 0,
         "host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
         "matmuls": len(results),
         "catlass": sum(result.backend == "catlass" for result in results),
@@ -100,10 +99,11 @@ def compare(example):
         }
     found = {}
     for enabled, cold in colds.items():
+        built = binaries[enabled]
         warm = found[enabled] = min((each[enabled] for each in warms), key=itemgetter("compile_s"))
         print(
             f"{example:18} {'enable()' if enabled else 'ATen':9} {warm['device_ms']:9.2f} "
-            f"{cold['compile_s']:6.1f} {warm['compile_s']:6.1f} {binaries[enabled]:5} {warm['kept']:4} "
+            f"{cold['compile_s']:6.1f} {warm['compile_s']:6.1f} {built:5} {warm['kept']:4} "
             f"{cold['device_mib']:7.0f} {warm['device_mib']:7.0f} {cold['host_mib']:7.0f} "
             f"{warm['catlass']:4}/{warm['matmuls']}",
             flush=True,
