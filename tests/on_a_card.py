@@ -1,7 +1,5 @@
 """What lets the suite run unchanged where `npu` is a card."""
 
-import inspect
-import re
 from collections import Counter
 
 import pytest
@@ -11,8 +9,6 @@ from torch_npu_inductor import installation
 IS_CARD = not installation.is_simulated()
 
 _FOLDERS = ("ascendc", "simulator", "workbench")
-# A text that names the simulator, one of its variables or a SoC.
-_NAMES_THE_SIMULATOR = re.compile(r'"[^"\n]*(simulat|[Aa]scend9)|NPU_INDUCTOR_SIM')
 
 launched = Counter()
 
@@ -22,13 +18,13 @@ def skip(*arguments, **options):
 
 
 def needs_simulator(item):
-    if item.get_closest_marker("simulator") or item.path.parent.name in _FOLDERS:
-        return True
-    return bool(_NAMES_THE_SIMULATOR.search(inspect.getsource(item.function)))
+    return bool(item.get_closest_marker("simulator")) or item.path.parent.name in _FOLDERS
 
 
 def needs_two_devices(item):
-    return "npu:1" in (item.name if "npu:" in item.name else inspect.getsource(item.function))
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names_it = any(isinstance(value, str) and value == "npu:1" for value in parameters)
+    return names_it or bool(item.get_closest_marker("two_devices"))
 
 
 def bar_the_simulator(monkeypatch):

@@ -5,6 +5,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pytest
 from compiling import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +33,7 @@ def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     assert len(re.findall(r" mm .* catlass\w+ ", done.stdout)) == 3 * linear_layers
 
 
+@pytest.mark.simulator
 def test_the_example_runs_from_a_built_wheel(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

@@ -43,5 +43,6 @@ def test_an_ordinary_test_runs_on_a_card(request):
     assert not on_a_card.needs_simulator(request.node)
 
 
-def test_one_that_expects_a_label_does_not(request):
-    assert on_a_card.needs_simulator(request.node), "it names simulated µs"
+@pytest.mark.simulator
+def test_a_marked_one_does_not(request):
+    assert on_a_card.needs_simulator(request.node)

@@ -15,6 +15,7 @@ def doctor(**environment):
     return done.returncode, {check["name"]: check for check in json.loads(done.stdout)}
 
 
+@pytest.mark.simulator
 def test_doctor_passes_a_sound_installation_and_warns_of_a_doubtful_mask():
     status, checks = doctor(ASCEND_RT_VISIBLE_DEVICES="0-1")
     assert status == 0
@@ -25,6 +26,7 @@ def test_doctor_passes_a_sound_installation_and_warns_of_a_doubtful_mask():
     assert "simulator" in checks["device"]["detail"]
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "environment, name, fix",
     [
@@ -39,6 +41,7 @@ def test_doctor_names_the_fix(environment, name, fix):
     assert fix in checks[name]["detail"]
 
 
+@pytest.mark.simulator
 def test_timing_only_gives_the_computed_times_and_stores_nothing(tmp_path):
     shapes = tmp_path / "shapes.csv"
     shapes.write_text(
@@ -62,12 +65,14 @@ def test_timing_only_gives_the_computed_times_and_stores_nothing(tmp_path):
     assert [r.time_us for r in timed] == pytest.approx([r.time_us for r in computed], rel=0.01)
 
 
+@pytest.mark.simulator
 def test_the_table_labels_its_times_and_is_not_folded_in_a_coloured_log():
     table = npu_inductor("tune", "64x48x32", "--candidates", 1, FORCE_COLOR=1).stdout
     assert "64×48×32" in table
     assert table.count("simulated µs") == 2
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "arguments, environment, message",
     [

@@ -56,6 +56,7 @@ def test_ctrl_c_keeps_finished_shapes_and_a_rerun_tunes_only_the_rest(shapes, tm
     assert sources == ["cached", "cached", "cached", "measured"]
 
 
+@pytest.mark.simulator
 def test_results_as_csv_and_as_a_picture(shapes, tmp_path):
     table, picture = tmp_path / "results.csv", tmp_path / "results.svg"
     results = tune(shapes, "--dtype=bf16", "--csv", table, "--picture", picture)
@@ -75,6 +76,7 @@ def test_an_output_never_overwrites_an_input(shapes):
     assert shapes.read_text() == before
 
 
+@pytest.mark.simulator
 def test_exhaustive_measures_all_and_a_time_budget_stops_it():
     problem, chip = Problem.dense(64, 96, 600), catlass_templates.chip_named("Ascend910B1")
     fitting = len(catlass_templates.candidates(problem, chip).fitting)
@@ -85,6 +87,7 @@ def test_exhaustive_measures_all_and_a_time_budget_stops_it():
     assert everything["time_us"] == pytest.approx(fastest, rel=0.005)
 
 
+@pytest.mark.simulator
 def test_explain_accounts_for_every_config():
     arguments = "explain", "64x96x600", "--layout=nt", "--candidates=2", "--timing-only"
     told = json.loads(npu_inductor(*arguments, "--json").stdout)
@@ -98,6 +101,7 @@ def test_explain_accounts_for_every_config():
     assert "the winner" in text and "simulated µs" in text
 
 
+@pytest.mark.simulator
 def test_merge_joins_files_and_leaves_them_alone(tmp_path):
     first, second, merged = (tmp_path / f"{name}.json" for name in "abc")
     tune("32x32x32", "-o", first)
@@ -135,6 +139,7 @@ def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, t
     assert together.read_text() == alone.read_text()
 
 
+@pytest.mark.simulator
 def test_ranks_that_compile_one_graph_share_the_tuning_and_agree(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(

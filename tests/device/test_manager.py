@@ -11,12 +11,14 @@ def manager(request):
     return DeviceManager(request.param)
 
 
+@pytest.mark.two_devices
 def test_the_default_is_the_accelerator_s_current_device():
     assert DeviceManager().device == torch.device("npu:0")
     with DeviceManager(1).guard():
         assert DeviceManager().device == DeviceManager("npu").device == torch.device("npu:1")
 
 
+@pytest.mark.simulator
 def test_discovery(manager):
     assert manager.count() == len(manager.devices()) == (2 if manager.is_accelerator else 1)
     assert manager.device in manager.devices()
@@ -75,6 +77,7 @@ def test_a_missing_device_is_named(device, message):
         DeviceManager(device)
 
 
+@pytest.mark.two_devices
 def test_operands_must_share_a_device():
     on_1 = torch.ones(1, device="npu:1")
     assert common_device(on_1, None, on_1) == torch.device("npu:1")

@@ -1,10 +1,12 @@
 from pathlib import Path
 
+import pytest
 from compiling import run_python
 
 HERE = Path(__file__).parent
 
 
+@pytest.mark.simulator
 def test_semantics_epilogues_and_dynamic_shapes_hold_on_the_other_architecture():
     tests = (
         "test_semantics.py",

@@ -107,6 +107,7 @@ class Idle(catlass_templates.Template):
         return []
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("change", ["chip", "simulator", "version", "template", "strides", "mode"])
 def test_nothing_cached_is_reused_after_a_change_of(change, monkeypatch, request):
     a, b = seeded(29, 48), seeded(48, 48)
@@ -139,6 +140,7 @@ def test_nothing_cached_is_reused_after_a_refit_of_aten_s_times(monkeypatch):
     assert graph_cache_hits(a, b) == (0, "measured")
 
 
+@pytest.mark.simulator
 def test_a_truncated_kernel_is_built_again():
     problem, chip = Problem.dense(16, 16, 16), catlass_templates.chip_named("Ascend910B1")
     source = catlass_templates.candidates(problem, chip).fitting[0].source(problem, chip)

@@ -13,6 +13,7 @@ def operands(seed=0, m=40):
     return seeded(m, 64, seed=seed), seeded(64, 48), seeded(48)
 
 
+@pytest.mark.two_devices
 def test_inputs_on_device_1_are_tuned_and_run_there():
     torch.npu.set_device(0)
     launches_on_0, bytes_on_0 = launches("npu:0"), control.counters(0).allocated_bytes

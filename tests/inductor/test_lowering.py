@@ -79,6 +79,7 @@ def test_matmuls_in_the_branches_of_a_cond():
     assert count_of(run.results[1].kernel, run.launched) == 1
 
 
+@pytest.mark.simulator
 def test_by_default_catlass_competes_with_aten_and_the_fastest_wins(capfd):
     torch_npu_inductor.enable(verbose=True)
     run = compile_and_check(

@@ -195,6 +195,7 @@ def mm_request(device):
     )
 
 
+@pytest.mark.two_devices
 def test_inductor_s_requests_and_benchmarker_agree_with_do_bench():
     a, out = seeded(64, 64).to("npu:1"), torch.empty(64, 64, dtype=torch.float16, device="npu:1")
     b = a.clone()
@@ -216,6 +217,7 @@ def test_do_bench_refuses_operands_on_two_devices():
         NPUDeviceBenchmarkMixin().do_bench(lambda: None, tensors[0], out=tensors[1])
 
 
+@pytest.mark.two_devices
 def test_inductor_s_own_worker_is_masked_patched_and_has_our_settings():
     torch_npu_inductor.enable(warm_l2=True)
     process = autotune_process.TuningProcess(device=1)

@@ -56,6 +56,7 @@ def test_a_deep_small_matmul_is_split_and_a_large_one_is_not():
     assert {config.splits for config in candidates(SQUARE, A2).fitting[:5]} == {1}
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "config, reason",
     [

@@ -38,6 +38,7 @@ def compiles(sources, chip=A2):
     return len(started)
 
 
+@pytest.mark.simulator
 def test_sources_that_differ_in_name_and_parameters_compile_once(cache):
     variants = [dataclasses.replace(TRIVIAL, name=f"v{i}", parameters=(i,)) for i in range(6)]
     assert compiles(variants) == 1
@@ -76,6 +77,7 @@ def test_a_named_checkout_replaces_the_packages_headers(cache, tmp_path, monkeyp
         toolchain.build(MatmulConfig(16, 16, 16, 16).source(Problem.dense(1, 1, 1), A2), A2)
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "variable, fix", [(CATLASS_VARIABLE, "top of a CATLASS checkout"), ("CXX", "apt install g")]
 )

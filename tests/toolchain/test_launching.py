@@ -140,6 +140,7 @@ def test_inputs_may_alias_and_lie_beside_the_output(kernel):
     assert kernel.why_not(both[:, 39:79], x, x) == "the output overlaps an input"
 
 
+@pytest.mark.two_devices
 def test_it_runs_on_the_operands_device_and_restores_the_callers(kernel):
     a, out = integers(40, 40, device="npu:1"), integers(40, 40, device="npu:1")
     torch.npu.set_device(0)

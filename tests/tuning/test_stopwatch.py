@@ -53,6 +53,7 @@ def test_the_same_code_measures_the_cpu():
     assert median_time_us(lambda: time.sleep(0.002), "cpu") >= 2000
 
 
+@pytest.mark.two_devices
 def test_the_caller_s_device_is_restored_when_the_launch_raises():
     def launch():
         assert torch.npu.current_device() == 1

@@ -137,6 +137,7 @@ def test_a_device_error_in_this_process_names_the_kernel_and_the_way_out():
     assert "TORCHINDUCTOR_AUTOTUNE_IN_SUBPROC=1" in stderr
 
 
+@pytest.mark.two_devices
 def test_a_worker_measures_on_the_operands_device_as_this_process_would():
     before = launches("npu:1")
     remote = tune(device="npu:1", isolation=Isolation())
@@ -149,6 +150,7 @@ def test_a_worker_measures_on_the_operands_device_as_this_process_would():
         assert by_name(remote)[name].launches == candidate.launches
 
 
+@pytest.mark.two_devices
 def test_settings_made_in_code_reach_the_worker():
     problem = Problem.dense(1024, 1536, 1024, DType.FLOAT32)
 
@@ -189,6 +191,7 @@ def test_kernels_are_still_verified_and_measured_when_aten_crashes():
     assert decision.result.backend == "catlass"
 
 
+@pytest.mark.simulator
 def test_under_the_mask_2_3_workers_get_2_and_3():
     script = """
         import pathlib, torch, torch_npu_inductor

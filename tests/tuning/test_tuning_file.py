@@ -92,6 +92,7 @@ def test_a_file_of_format_1_opens_whole_and_is_rewritten_whole(name, tmp_path):
     assert len(after) == len(before) + 1 and all(entry in after for entry in before)
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "problem",
     [
@@ -139,6 +140,7 @@ def test_the_text_does_not_depend_on_the_order_of_writing(tmp_path):
     assert (tmp_path / "first").read_text() == (tmp_path / "second").read_text()
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "name, other, kind",
     [("chip", "B4", "hard"), ("device", "simulator", "hard"), ("kernels", "x", "soft")],
