@@ -33,6 +33,10 @@ class Tiling:
     """The operands that are first copied into FRACTAL_NZ."""
     stagger: bool = False
     """Cores that share a tile start at different k, and so take turns to fetch it from HBM."""
+    on_cube: bool = False
+    """The cube cores add the ranges of split-K or stream-K, so no vector core has to start."""
+    cores: int = 0
+    """Unless 0, the most cube cores to start. A few can saturate HBM, and they start sooner."""
 
 
 def ceil_div(size: int, part: int) -> int:

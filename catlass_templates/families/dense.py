@@ -32,6 +32,7 @@ _BOUNDS = (
     ("a_slots", 0, MAX_SLOTS),
     ("b_slots", 0, MAX_SLOTS),
     ("matrices", 1, MAX_MATRICES),
+    ("cores", 0, 2**16 - 1),
 )
 
 _HEADERS = {
@@ -58,12 +59,14 @@ class MatmulConfig(Tiling, KernelConfig):
             + (f"_batch{self.matrices}" if self.matrices != 1 else "")
             + (f"_pack{self.repack}" if self.repack else "")
             + ("_stagger" if self.stagger else "")
+            + ("_oncube" if self.on_cube else "")
+            + (f"_cores{self.cores}" if self.cores else "")
         )
 
     @property
     def is_portable(self) -> bool:
         """Whether any kernel on the block loop can run it, such as one with an epilogue."""
-        return not self.stream and not self.repack and self.matrices == 1
+        return not self.stream and not self.repack and not self.on_cube and self.matrices == 1
 
     def why_not(self, problem: Problem, chip: Chip) -> str | None:
         if reason := why_not_operands(problem) or self._why_illegal():
@@ -74,6 +77,11 @@ class MatmulConfig(Tiling, KernelConfig):
             return "n is 2^30 or more"
         if self.stream and needs_epilogue(problem):
             return "stream-K takes only a row of bias, with alpha and beta of 1"
+        if self.on_cube and needs_epilogue(problem):
+            return "the cube cores add only a row of bias, with alpha and beta of 1"
+        if self.on_cube and self.splits > 1:
+            if problem.batch * round_up(problem.n) * MAX_SPLITS >= ROW_STRIDE_LIMIT:
+                return "the batches have 2^26 columns or more"
         arch, size = chip.arch, problem.dtype.itemsize
         for buffer, needed, present in (
             ("L1", self.l1_bytes(problem, arch), arch.l1_bytes),
@@ -88,10 +96,10 @@ class MatmulConfig(Tiling, KernelConfig):
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         kernel = self.kernel(problem)
         options = ("a" in self.repack) | ("b" in self.repack) << 1 | self._evens(problem, chip) << 2
-        options |= self.stagger << 3
+        options |= self.stagger << 3 | self.cores << 16
         return KernelSource(
             self.name,
-            _text(kernel, problem.dtype, bool(self.repack)),
+            _text(kernel, problem.dtype, bool(self.repack), self.on_cube),
             cores="cube" if kernel == "CubeMatmul" and not self.repack else "mixed",
             # As `Tiling` in scheduler.h reads them.
             parameters=(
@@ -122,12 +130,16 @@ class MatmulConfig(Tiling, KernelConfig):
         size = problem.dtype.itemsize
         lines = self.m * max(self.a_slots, self.stages) + self.n * max(self.b_slots, self.stages)
         tiles = lines * self.matrices * self.k * size
-        if not adds_bias(problem) or self.splits > 1 or needs_epilogue(problem):
+        adds_later = (self.splits > 1 and not self.on_cube) or needs_epilogue(problem)
+        if adds_later or not adds_bias(problem):
             return tiles
         table_converts = arch.number != 2201 or problem.dtype is not DType.BFLOAT16
         if table_converts and 4 * self.n <= arch.bias_table_bytes:
             return tiles + self.stages * round_up(self.n * size, 64)
         return tiles + FRACTAL * size * (self.m + self.stages * self.n)
+
+    def cores_on(self, chip: Chip) -> int:
+        return min(self.cores or chip.cube_cores, chip.cube_cores)
 
     def kernel(self, problem: Problem) -> str:
         """The name of the class in csrc/kernels."""
@@ -143,7 +155,7 @@ class MatmulConfig(Tiling, KernelConfig):
         if not dealt_in_waves or is_transposed(problem.a, problem.k) or why_not_operands(problem):
             return False
         beside = problem.batch * ceil_div(problem.n, self.n)
-        return self.m == evened(problem.m, self.m, beside, chip.cube_cores)
+        return self.m == evened(problem.m, self.m, beside, self.cores_on(chip))
 
     def _why_illegal(self) -> str | None:
         for side in (self.m, self.n, self.k, self.l0_k):
@@ -156,13 +168,16 @@ class MatmulConfig(Tiling, KernelConfig):
             return "bands must be at least one tile thick, along 'm' or 'n'"
         if self.stream and (self.splits > 1 or self.n > MAX_STREAMED_N):
             return f"stream-K takes no splits, and tiles up to {MAX_STREAMED_N} wide"
+        if self.on_cube and self.splits == 1 and not self.stream:
+            return "only split-K and stream-K have ranges to add on the cube cores"
         return None
 
 
 @functools.cache
-def _text(kernel: str, dtype: DType, repacked: bool) -> str:
+def _text(kernel: str, dtype: DType, repacked: bool, on_cube: bool) -> str:
     headers = [_HEADERS[kernel], *["repacked.h"] * repacked]
-    exported = f"npu_inductor::{kernel}<{dtype.cpp_name}>"
+    adder = f", npu_inductor::CubeAdder<{dtype.cpp_name}>" * on_cube
+    exported = f"npu_inductor::{kernel}<{dtype.cpp_name}{adder}>"
     if repacked:
         exported = f"npu_inductor::Repacked<{dtype.cpp_name}, {exported}>"
     includes = "".join(f'#include "kernels/{header}"\n' for header in headers)

@@ -34,11 +34,15 @@ struct Call {
   uint32_t follows_core_limit;
 };
 
+// In batch mode all blocks start at once, and so may wait for each other. phases.h uses it.
+enum class Start { kAsCoresFreeUp, kInBatch, kCubesInBatch };
+
 // A kernel whose `a`, `b` and `bias` hold `T`. Hide a member to change it.
 template <class T, class Out = T, class... Extras>
 struct KernelBase {
   // Whether cube and vector cores signal each other.
   static constexpr bool kCrossCoreFlags = false;
+  static constexpr Start kStart = Start::kAsCoresFreeUp;
   static constexpr bool kWritesAllOfOut = true;
   // Whether `b` may be in FRACTAL_NZ.
   static constexpr bool kTakesFractals = false;
@@ -91,7 +95,7 @@ static_assert(std::is_trivial_v<Matmul> && std::is_standard_layout_v<Matmul>,
               "A kernel's arguments must be plain old data");
 
 template <class Program>
-NPU_INDUCTOR_CORES CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_address) {
+CATLASS_DEVICE void Enter(const Matmul& matmul, uint64_t sync_address) {
   if constexpr (Program::kCrossCoreFlags && CATLASS_ARCH == 2201) {
     AscendC::SetSyncBaseAddr(sync_address);
   }
@@ -99,6 +103,28 @@ NPU_INDUCTOR_CORES CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_addres
   // Arch::Resource destroys its TPipe at once, so nothing else drains the pipes at the end.
   AscendC::PipeBarrier<PIPE_ALL>();
 }
+
+template <class Program, std::enable_if_t<Program::kStart == Start::kAsCoresFreeUp, int> = 0>
+NPU_INDUCTOR_CORES CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_address) {
+  Enter<Program>(matmul, sync_address);
+}
+
+// CANN's runtime reads a kernel's scheduling mode from 9.1 on.
+#if defined(__schedmode__) && defined(__mix__)
+constexpr bool kHasBatchMode = true;
+
+template <class Program, std::enable_if_t<Program::kStart == Start::kInBatch, int> = 0>
+__schedmode__(1) __mix__(1, 2) CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_address) {
+  Enter<Program>(matmul, sync_address);
+}
+
+template <class Program, std::enable_if_t<Program::kStart == Start::kCubesInBatch, int> = 0>
+__schedmode__(1) __mix__(1, 0) CATLASS_GLOBAL void Entry(Matmul matmul, uint64_t sync_address) {
+  Enter<Program>(matmul, sync_address);
+}
+#else
+constexpr bool kHasBatchMode = false;
+#endif
 
 #ifdef __ASCEND_SIM__
 // The simulator is also told what the kernel may touch.
@@ -130,7 +156,7 @@ aclError Simulate(const Call& call, uint32_t cores, uint64_t sync_address,
     const bool is_written = Program::kOutputExtras >> index & 1;
     return is_written ? output(kNames[index], x) : memory(kNames[index], x, Use::kInput);
   };
-  return AscendSim::Launch<Entry<Program>>(
+  return AscendSim::Launch<Entry<Program>, Program::kStart == Start::kCubesInBatch>(
       call.name, cores, call.stream,
       {output("out", matmul.out),
        {"workspace", matmul.workspace, uint64_t(matmul.workspace_bytes), Use::kWorkspace},

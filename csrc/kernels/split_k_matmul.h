@@ -1,17 +1,16 @@
 // For outputs too small to occupy every core: the cube cores sum separate ranges of k into the
-// workspace, then the vector cores add those up in a fixed order, so results repeat bit for bit.
-//
-// These are two launches. A barrier among all cores would save one, but two such kernels on
-// different streams can each hold some of the cores and wait for the others for ever.
+// workspace, and then those are added up in a fixed order, so results repeat bit for bit.
 #pragma once
 
-#include "kernels/block_loop.h"
+#include "kernels/cube_adder.h"
+#include "kernels/cube_matmul.h"
 #include "kernels/epilogue.h"
-#include "kernels/scheduler.h"
-#include "kernels/tiled_kernel.h"
+#include "kernels/phases.h"
 
 namespace npu_inductor {
 
+// A `Finisher` on the vector cores applies alpha and the bias. With `CubeAdder` the kernel takes
+// what CubeMatmul takes, and the first range starts from the bias.
 template <class T, class Finisher = Epilogue<T>>
 class SplitKMatmul : public TiledKernel<T> {
  public:
@@ -19,29 +18,31 @@ class SplitKMatmul : public TiledKernel<T> {
     const Tiling tiling = Tiling::Of(matmul);
     if (tiling.splits > kMaxSplits) return "k is split more than 16 ways";
     if (matmul.out.columns >= kRowStrideLimit) return "n is 2^30 or more";
+    if constexpr (kOnCube) {
+      if (matmul.out.batches * RoundUp<kFractal>(matmul.out.columns) * kMaxSplits >=
+          kRowStrideLimit) {
+        return "the batches have 2^26 columns or more";
+      }
+      return CubeMatmul<T>::WhyNot(matmul);
+    }
     const char* reason = WhyNotEpilogue(matmul);
     return reason ? reason : WhyNotTiling<T>(tiling, false);
   }
 
   static int64_t WorkspaceBytes(const Matmul& matmul) {
     const Operand sums = Sums(matmul);
-    return sums.batches * sums.batch_stride * sums.element_bytes;
+    return sums.batches * sums.rows * RoundUp<kFractal>(sums.columns) * sums.element_bytes;
   }
 
   static aclError Launch(const Call& call) {
-    const Operand sums = Sums(call.matmul);
-    Call multiply = call, reduce = call;
-    multiply.matmul.out = reduce.matmul.a = sums;
-    multiply.matmul.bias = reduce.matmul.b = Operand{};
-    multiply.matmul.workspace_bytes = reduce.matmul.workspace_bytes = 0;
-    const int64_t tasks = TileCount(multiply.matmul);
-    if (const aclError error = Enqueue<Multiplication>(multiply, tasks)) return error;
-    return Enqueue<Reduction>(reduce, CeilDiv<2>(Reduction::Chunks(reduce.matmul).Count()));
+    const int64_t tasks = TileCount(Multiplication::Arguments(call.matmul));
+    return Phases<Multiplication, Reduction>::Launch(call, tasks);
   }
 
  private:
-  static constexpr uint32_t kChunkColumns = 256;
-  static constexpr uint32_t kMaxSplits = 16;
+  static constexpr bool kOnCube = kSideOf<Finisher> == Side::kCube;
+  static constexpr uint32_t kChunkColumns = kOnCube ? CubeAdder<T>::kMostColumns : 256;
+  static constexpr uint32_t kMaxSplits = CubeAdder<T>::kMostParts;
 
   // The length of a range of k, in whole L1 tiles.
   CATLASS_HOST_DEVICE static int64_t Range(const Matmul& matmul) {
@@ -50,11 +51,13 @@ class SplitKMatmul : public TiledKernel<T> {
   }
 
   // The batches of the output, once for each range.
-  static Operand Sums(const Matmul& matmul) {
+  CATLASS_HOST_DEVICE static Operand Sums(const Matmul& matmul) {
     const Operand& out = matmul.out;
     const int64_t matrices = CeilDiv(matmul.a.columns, Range(matmul)) * out.batches;
-    return Operand::Dense<float>(matmul.workspace, matrices, out.rows, out.columns,
-                                 RoundUp<kFractal>(out.columns));
+    if (kOnCube)
+      return CubeAdder<T>::Interleaved(matmul.workspace, matrices, out.rows, out.columns);
+    return Operand::Dense<Accumulator<T>>(matmul.workspace, matrices, out.rows, out.columns,
+                                          RoundUp<kFractal>(out.columns));
   }
 
   // Each tile of the sums, over the range of k that its matrix stands for.
@@ -74,10 +77,20 @@ class SplitKMatmul : public TiledKernel<T> {
 
   // `out` is the sums.
   struct Multiplication : KernelBase<T> {
+    static constexpr Side kSide = Side::kCube;
+
+    CATLASS_HOST_DEVICE static Matmul Arguments(Matmul matmul) {
+      matmul.out = Sums(matmul);
+      if (!kOnCube) matmul.bias = Operand{};
+      matmul.workspace_bytes = 0;
+      return matmul;
+    }
+
     CATLASS_DEVICE static void Run(const Matmul& matmul) {
-      if constexpr (g_coreType == AscendC::AIC) {
-        DirectSink<float> sink{matmul.out};
-        BlockLoop<T, DirectSink<float>> loop(matmul, matmul.bias, sink);
+      if constexpr (RunsOn(kSide)) {
+        using Sink = DirectSink<Accumulator<T>>;
+        Sink sink{matmul.out};
+        BlockLoop<T, Sink> loop(matmul, matmul.bias, sink);
         loop.Run(RangeTasks{TileTasks(matmul), matmul.a.batches, Range(matmul)});
       }
     }
@@ -85,27 +98,30 @@ class SplitKMatmul : public TiledKernel<T> {
 
   // `a` is the sums.
   struct Reduction : KernelBase<T> {
-    CATLASS_HOST_DEVICE static uint32_t Parts(const Matmul& matmul) {
-      return static_cast<uint32_t>(matmul.a.batches / matmul.out.batches);
-    }
+    static constexpr Side kSide = kSideOf<Finisher>;
 
-    CATLASS_HOST_DEVICE static TileScheduler Chunks(const Matmul& matmul) {
-      const Operand& out = matmul.out;
-      const int64_t strips = out.batches * CeilDiv<kChunkColumns>(out.columns);
-      const int64_t even = CeilDiv(out.rows, Max(2 * matmul.cube_cores / strips, int64_t{1}));
-      return TileScheduler(out, {static_cast<uint32_t>(Min(even, int64_t{64})), kChunkColumns});
+    CATLASS_HOST_DEVICE static Matmul Arguments(Matmul matmul) {
+      matmul.a = Sums(matmul);
+      matmul.b = Operand{};
+      matmul.workspace_bytes = 0;
+      return matmul;
     }
 
     CATLASS_DEVICE static void Run(const Matmul& matmul) {
-      if constexpr (g_coreType == AscendC::AIV) {
-        const TileScheduler chunks = Chunks(matmul);
-        const int64_t cores = AscendC::GetBlockNum() * AscendC::GetSubBlockNum();
-        Finisher epilogue(matmul);
+      if constexpr (RunsOn(kSide)) {
+        const Operand& out = matmul.out;
+        const int64_t cores = CoresOfOwnSide();
+        const int64_t strips = out.batches * CeilDiv<kChunkColumns>(out.columns);
+        const int64_t even = CeilDiv(out.rows, Max(cores / strips, int64_t{1}));
+        const TileScheduler chunks(out,
+                                   {static_cast<uint32_t>(Min(even, int64_t{64})), kChunkColumns});
+        const auto parts = static_cast<uint32_t>(matmul.a.batches / out.batches);
+        Finisher finisher(matmul);
         for (int64_t i = AscendC::GetBlockIdx(); i < chunks.Count(); i += cores) {
           const Region chunk = chunks.Tile(i);
-          epilogue.Run(chunk, matmul.a, chunk, Parts(matmul), matmul.out.batches);
+          finisher.Run(chunk, matmul.a, chunk, parts, out.batches);
         }
-        epilogue.Finish();
+        finisher.Finish();
       }
     }
   };

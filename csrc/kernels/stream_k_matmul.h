@@ -1,14 +1,16 @@
 // a @ b, plus a row of bias, with no core idle in the last wave. The tiles that fill whole waves
 // are computed as usual. The steps along k of the others are laid end to end and shared evenly;
-// a second launch adds each tile's parts in a fixed order, so results repeat bit for bit.
+// then each tile's parts are added in a fixed order, so results repeat bit for bit.
 #pragma once
 
+#include "kernels/cube_adder.h"
 #include "kernels/cube_matmul.h"
 #include "kernels/epilogue.h"
+#include "kernels/phases.h"
 
 namespace npu_inductor {
 
-template <class T>
+template <class T, class Finisher = Epilogue<T>>
 class StreamKMatmul : public TiledKernel<T> {
  public:
   static const char* WhyNot(const Matmul& matmul) {
@@ -22,13 +24,7 @@ class StreamKMatmul : public TiledKernel<T> {
 
   static aclError Launch(const Call& call) {
     const Tail tail(call.matmul);
-    const aclError error = Enqueue<Multiplication>(call, Max(tail.first, tail.cores));
-    if (error != ACL_SUCCESS || tail.tiles == 0) return error;
-    Call reduce = call;
-    reduce.matmul.bias = Operand{};
-    reduce.matmul.extras[0] = tail.Parts(call.matmul);
-    reduce.matmul.workspace_bytes = 0;
-    return Enqueue<Reduction>(reduce, call.matmul.cube_cores);
+    return Phases<Multiplication, Reduction>::Launch(call, Max(tail.first, tail.cores));
   }
 
  private:
@@ -49,7 +45,11 @@ class StreamKMatmul : public TiledKernel<T> {
 
     CATLASS_HOST_DEVICE Operand Parts(const Matmul& matmul) const {
       const Tiling tiling = Tiling::Of(matmul);
-      return Operand::Dense<float>(matmul.workspace, cores + tiles, tiling.m, tiling.n, tiling.n);
+      const int64_t rows = Min(int64_t{tiling.m}, matmul.out.rows);
+      if (kSideOf<Finisher> == Side::kCube) {
+        return CubeAdder<T>::Interleaved(matmul.workspace, cores + tiles, rows, tiling.n);
+      }
+      return Operand::Dense<float>(matmul.workspace, cores + tiles, rows, tiling.n, tiling.n);
     }
 
     int64_t first;
@@ -101,10 +101,13 @@ class StreamKMatmul : public TiledKernel<T> {
   };
 
   struct Multiplication : KernelBase<T> {
+    static constexpr Side kSide = Side::kCube;
     static constexpr bool kWritesAllOfOut = false;
 
+    CATLASS_HOST_DEVICE static const Matmul& Arguments(const Matmul& matmul) { return matmul; }
+
     CATLASS_DEVICE static void Run(const Matmul& matmul) {
-      if constexpr (g_coreType == AscendC::AIC) {
+      if constexpr (RunsOn(kSide)) {
         const Tail tail(matmul);
         Sink sink{{matmul.out}, tail.Parts(matmul)};
         BlockLoop<T, Sink>(matmul, matmul.bias, sink).Run(Tasks(matmul, tail));
@@ -112,28 +115,40 @@ class StreamKMatmul : public TiledKernel<T> {
     }
   };
 
-  // The first extra is the parts. Each tile is cut into strips, one for each of its vector cores.
+  // `b` is the parts. The rows of the tail's tiles are laid end to end, and shared evenly too.
   struct Reduction : KernelBase<T> {
+    static constexpr Side kSide = kSideOf<Finisher>;
     static constexpr bool kWritesAllOfOut = false;
 
+    CATLASS_HOST_DEVICE static Matmul Arguments(Matmul matmul) {
+      matmul.b = Tail(matmul).Parts(matmul);
+      matmul.bias = Operand{};
+      matmul.workspace_bytes = 0;
+      return matmul;
+    }
+
     CATLASS_DEVICE static void Run(const Matmul& matmul) {
-      if constexpr (g_coreType == AscendC::AIV) {
+      if constexpr (RunsOn(kSide)) {
         const Tail tail(matmul);
-        const int64_t strips = AscendC::GetBlockNum() * AscendC::GetSubBlockNum() / tail.tiles;
-        const int64_t tile = AscendC::GetBlockIdx() / strips;
-        if (tile >= tail.tiles) return;
-        Region strip = TileScheduler(matmul.out, Tiling::Of(matmul)).Tile(tail.first + tile);
-        const int64_t rows = strip.rows, index = AscendC::GetBlockIdx() % strips;
-        const int64_t skipped = rows * index / strips;
-        strip.row += skipped;
-        strip.rows = static_cast<uint32_t>(rows * (index + 1) / strips - skipped);
-        const int64_t first_core = tile * tail.steps / tail.share;
-        const int64_t last_core = ((tile + 1) * tail.steps - 1) / tail.share;
-        const Region source{first_core + tile, skipped, 0, strip.rows, strip.columns};
-        Epilogue<T> epilogue(matmul);
-        epilogue.Run(strip, matmul.extras[0], source,
-                     static_cast<uint32_t>(last_core - first_core + 1), 1);
-        epilogue.Finish();
+        const TileScheduler tiles(matmul.out, Tiling::Of(matmul));
+        const int64_t height = matmul.b.rows, all = tail.tiles * height;
+        const int64_t first = all * AscendC::GetBlockIdx() / CoresOfOwnSide();
+        const int64_t end = all * (AscendC::GetBlockIdx() + 1) / CoresOfOwnSide();
+        Finisher finisher(matmul);
+        for (int64_t tile = first / height; tile * height < end; ++tile) {
+          Region strip = tiles.Tile(tail.first + tile);
+          const int64_t skipped = Max(first - tile * height, int64_t{0});
+          const int64_t rows = Min(end - tile * height, int64_t{strip.rows}) - skipped;
+          if (rows <= 0) continue;
+          strip.row += skipped;
+          strip.rows = static_cast<uint32_t>(rows);
+          const int64_t first_core = tile * tail.steps / tail.share;
+          const int64_t last_core = ((tile + 1) * tail.steps - 1) / tail.share;
+          const Region source{first_core + tile, skipped, 0, strip.rows, strip.columns};
+          finisher.Run(strip, matmul.b, source, static_cast<uint32_t>(last_core - first_core + 1),
+                       1);
+        }
+        finisher.Finish();
       }
     }
   };

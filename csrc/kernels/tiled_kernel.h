@@ -6,10 +6,14 @@
 
 namespace npu_inductor {
 
-// Makes the tiles as short as they can be without another wave. With a dynamic m, this keeps
-// every core busy on fewer rows than the tiling was tuned for.
+// Leaves the kernel only the cores that its tiling asks for, and makes the tiles as short as they
+// can be without another wave. With a dynamic m, this keeps every core busy on fewer rows than the
+// tiling was tuned for.
 inline void EvenRows(Matmul& matmul) {
   const Tiling tiling = Tiling::Of(matmul);
+  if (const uint32_t most = tiling.options >> kCoresShift) {
+    matmul.cube_cores = Min(matmul.cube_cores, most);
+  }
   const Operand& out = matmul.out;
   if (!(tiling.options & kEvenRows) || tiling.m == 0 || tiling.n == 0 || IsEmpty(out)) return;
   const int64_t beside = out.batches * CeilDiv(out.columns, int64_t{tiling.n});

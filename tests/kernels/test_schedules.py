@@ -52,6 +52,16 @@ def test_stream_k_on_any_problem(chip, dtype, data):
 @one_of_each_width
 @settings(max_examples=40)
 @given(data=st.data())
+def test_ranges_added_on_the_cube_on_any_problem(chip, dtype, data):
+    ranges = data.draw(st.sampled_from([{"stream": True}, *({"splits": n} for n in (2, 9, 16))]))
+    fields = {name: st.just(value) for name, value in ranges.items()}
+    config = with_fields(on_cube=st.just(True), cores=st.sampled_from([0, 2, 5]), **fields)
+    check_drawn(data, chip, problems(dtype), config)
+
+
+@one_of_each_width
+@settings(max_examples=40)
+@given(data=st.data())
 def test_resident_operands_on_any_problem(chip, dtype, data):
     slots = st.sampled_from([0, 1, 2, 3, 4, 6])
     check_drawn(data, chip, problems(dtype), with_fields(a_slots=slots, b_slots=slots))

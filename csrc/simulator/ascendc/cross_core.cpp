@@ -13,7 +13,7 @@ int CounterOf(int mode, int64_t id) { return mode == kCubeAndOneVector ? kFlagId
 int ChannelOf(int mode, int64_t id) { return mode * 2 * kFlagIds + id; }
 
 void RequireUsable(const Core& core, int mode, int64_t id) {
-  if (!core.run.IsMixed())
+  if (!core.run.IsMixed() && !(core.run.kernel.cubes_alone && mode == kAllOfAKind))
     Fail("flag", "cross-core flags need a mixed kernel: the hardware serves them in no other");
   if (core.atlas_a2 && core.registers.sync_address == 0) {
     Fail("flag", "SetSyncBaseAddr must come first, with the address from aclrtGetHardwareSyncAddr");
@@ -135,13 +135,13 @@ void SyncAllCores(bool vector_only) {
 }
 
 bool MeetAcrossBlocks(Run& run) {
-  if (!run.IsMixed()) return false;
+  if (!run.IsMixed() && !run.kernel.cubes_alone) return false;
   bool met = false;
   for (const bool cubes : {true, false}) {
     std::vector<Core*> cores;
     for (Block& block : run.blocks) {
       for (auto& core : block.cores) {
-        if (core->IsCube() == cubes) cores.push_back(core.get());
+        if (core && core->IsCube() == cubes) cores.push_back(core.get());
       }
     }
     for (int id = 0; id < kFlagIds; ++id) {
@@ -149,7 +149,7 @@ bool MeetAcrossBlocks(Run& run) {
       auto has_set = [&](Core* core) {
         return core->outbox.count(channel) && !core->outbox[channel].empty();
       };
-      while (std::all_of(cores.begin(), cores.end(), has_set)) {
+      while (!cores.empty() && std::all_of(cores.begin(), cores.end(), has_set)) {
         auto all = std::make_shared<Frontier::Blocks>(run.blocks.size());
         for (Core* core : cores)
           core->outbox[channel].front().frontier.MergeInto(*all, core->origin.block);

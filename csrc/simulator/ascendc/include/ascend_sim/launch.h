@@ -35,8 +35,8 @@ struct Half {
 };
 
 // Queues a kernel on a stream and returns an aclError. With no operands, the runtime's allocations
-// are the bounds.
-template <auto kKernel, class... Arguments>
+// are the bounds. `kCubesAlone` stands for `__mix__(1, 0)`.
+template <auto kKernel, bool kCubesAlone = false, class... Arguments>
 int Launch(const char* name, uint32_t blocks, void* stream, std::initializer_list<Operand> operands,
            Arguments... arguments) {
   auto call = [=] { kKernel(arguments...); };
@@ -57,6 +57,7 @@ int Launch(const char* name, uint32_t blocks, void* stream, std::initializer_lis
     kernel.vector = [](const void*) { Refuse("A launch that the vector side does not compile"); };
 #endif
 #endif
+  if (kCubesAlone) kernel.vector = nullptr, kernel.cubes_alone = true;
   return Enqueue(kernel, blocks, stream, operands.begin(), operands.size());
 }
 

@@ -47,6 +47,7 @@ struct Kernel {
   Entry cube, vector;  // One is null unless the kernel is mixed.
   const void* arguments;
   uint64_t argument_bytes;
+  bool cubes_alone = false;  // `__mix__(1, 0)`: it has no vector cores, but its flags are served.
 };
 
 int Enqueue(const Kernel& kernel, uint32_t blocks, void* stream, const Operand* operands,
