@@ -52,7 +52,7 @@ def one_file(sources):
 
 def host_compiler_errors(text, arch, side):
     """What the simulator's compiler, usually g++, has against `text`."""
-    command = [native_build.host_compiler(), "-fsyntax-only", "-xc++", *_flags(arch, side)]
+    command = [native_build.host_compiler(), "-fsyntax-only", "-xc++", *flags(arch, side)]
     command += ["-include", "kernel_operator.h", "-"]
     return subprocess.run(command, input=text, capture_output=True, text=True).stderr
 
@@ -65,7 +65,7 @@ def violations(text, arch, side):
     cuda += ["-DNPU_INDUCTOR_MIXED", "-idirafter", _builtin_headers()]
     prelude = ["-include", str(Path(__file__).parent / "card/as_bisheng.h")]
     unit = cindex.Index.create().parse(
-        "kernel.cu", [*cuda, *_flags(arch, side), *prelude], [("kernel.cu", text)]
+        "kernel.cu", [*cuda, *flags(arch, side), *prelude], [("kernel.cu", text)]
     )
     if errors := [str(each) for each in unit.diagnostics if each.severity >= each.Warning]:
         return errors, 0
@@ -77,7 +77,7 @@ def violations(text, arch, side):
     return walk.faults, len(entries)
 
 
-def _flags(arch, side):
+def flags(arch, side):
     acl = installation.package_path("torch-npu", "torch_npu/include")
     libraries = (_ASCEND_C, toolchain.catlass_include(), acl)
     return [

@@ -26,6 +26,8 @@ SHIFTS = {
         "(2 + slot) * kChunkBytes": "slot == 0 ? kChunkBytes : 0",
     },
     "stream_k_matmul.h": {"-1 - (CubeIndex() + tile": "-CubeIndex()"},
+    "phases.h": {},
+    "cube_adder.h": {"kOnesBytes + stage_ * kStageBytes": "stage_ == 0 ? kStageBytes : 0"},
     "epilogue.h": {
         "area * kEpilogueChunk * sizeof(float)": "area == kSums ? 3 * 16384 - 512 : 0",
         "kBias + slot_": "-3",
@@ -64,6 +66,7 @@ def test_the_built_in_kernels(chip, tmp_path):
         (small, with_bias(plain, (0, 1, 0))),
         (replace(small, splits=3), replace(plain, alpha=2)),
         (replace(small, stream=True, repack="ab"), Problem.dense(96, 32, 800)),
+        (replace(small, n=512, splits=2, on_cube=True), Problem.dense(64, 512, 64)),
         (replace(small, a_slots=3, group=1), plain),
     ]
     cases = [

@@ -55,10 +55,13 @@ def _on_the_cube(chip: Chip) -> list[Case]:
 
 def _schedules() -> list[Case]:
     scaled = replace(Problem.dense(_M, _N, _K, op="addmm"), alpha=0.5, beta=2.0, bias=_COLUMN)
+    deep, plain = Problem.dense(72, 200, 4104), Problem.dense(_M, _N, _K)
     return [
         Case("scaled", scaled, replace(_TILES, m=64)),
-        Case("split-K", Problem.dense(72, 200, 4104), replace(_TILES, splits=8)),
-        Case("stream-K", Problem.dense(_M, _N, _K), replace(_TILES, stream=True)),
+        Case("split-K", deep, replace(_TILES, splits=8)),
+        Case("split-K on the cube", deep, replace(_TILES, splits=8, on_cube=True)),
+        Case("stream-K", plain, replace(_TILES, stream=True)),
+        Case("stream-K on the cube", plain, replace(_TILES, stream=True, on_cube=True, cores=10)),
         Case("repacked", Problem.dense(_M, _N + 1, _K + 1), replace(_TILES, repack="ab")),
     ]
 
