@@ -134,7 +134,7 @@ def test_a_square_is_bound_by_the_cube_and_one_row_by_memory(tmp_path, arguments
     assert all(0 < pipe["mean_busy"] <= pipe["most_busy"] + 1e-9 < 1 for pipe in result["pipes"])
 
 
-def test_the_files_hold_both_launches_of_a_split(tmp_path):
+def test_the_files_hold_both_phases_of_a_split(tmp_path):
     result = traced(tmp_path, "--shape", "64x64x32768")
     assert "split" in result["kernel"]
     assert {"cube M", "vector V"} <= {pipe["pipe"] for pipe in result["pipes"]}
