@@ -40,7 +40,8 @@ def mutate(original, destination, shifts=()):
         if statement := SYNC.search(line):
             lines[index] = line.replace(statement[0], f'if (!Mutated("{site}")) {statement[0]}')
             mutants.append(Mutant(name, f"without {site} {statement[0]}", site))
-            if event := re.search(r"kTableEvent|kSlot\w+|k\w+Flag", line) or re.search(r"::\w+_\w+", line):
+            named = re.search(r"kTableEvent|kSlot\w+|k\w+Flag", line)
+            if event := named or re.search(r"::\w+_\w+", line):
                 events[event[0]] += site
         for offset in [text for text in shifts if re.search(re.escape(text) + "[);]", line)]:
             shifted = f'{offset} + (Mutated("{site}") ? ({shifts.pop(offset)}) : 0)'

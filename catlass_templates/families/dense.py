@@ -79,9 +79,8 @@ class MatmulConfig(Tiling, KernelConfig):
             return "stream-K takes only a row of bias, with alpha and beta of 1"
         if self.on_cube and needs_epilogue(problem):
             return "the cube cores add only a row of bias, with alpha and beta of 1"
-        if self.on_cube and self.splits > 1:
-            if problem.batch * round_up(problem.n) * MAX_SPLITS >= ROW_STRIDE_LIMIT:
-                return "the batches have 2^26 columns or more"
+        if self.on_cube and self.splits > 1 and problem.batch * round_up(problem.n) >= 2**26:
+            return "the batches have 2^26 columns or more"
         arch, size = chip.arch, problem.dtype.itemsize
         for buffer, needed, present in (
             ("L1", self.l1_bytes(problem, arch), arch.l1_bytes),
