@@ -5,7 +5,7 @@ nominal, from MindStudio's msmodeling and the Ascend 950 white paper.
 """
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from catlass_templates.errors import UnknownChip
 
@@ -85,7 +85,9 @@ CHIPS = {
         _atlas("B2 B2C _9381 _9382", 24, 1800),
         _atlas("B3 _9372", 20, 1800),
         _atlas("B4", 20, 1500, l2_mib=96, hbm_gib=32),
-        _atlas("B4-1 _9363", 20, 1500, l2_mib=168, hbm_gib=32),
+        _atlas("_9363", 20, 1500, l2_mib=168, hbm_gib=32),
+        # Profiles of this part stream 1,100 GB/s, which half the stacks could not.
+        [replace(*_atlas("B4-1", 20, 1500, l2_mib=168, hbm_gib=32), hbm_gb_s=1759)],
         _atlas("_9362", 20, 1500, l2_mib=168),
         _ascend950("DT_9571 DT_9581 DT_9581x DT_9591 DT_95A1", 128, 144, 4000),
         _ascend950("DT_9572 DT_9582 DT_9582x DT_9592 DT_95A2", 128, 96, 4000),

@@ -6,7 +6,10 @@ FITTED_ON = {
 }
 FITTED: dict[int, dict[str, float]] = {
     2201: {
-        "launch_us": 3.43,
+        "launch_us": 1.9,
+        "core_us": 0.135,
+        "mixed_us": 4.84,
+        "mixed_core_us": 0.083,
         "once_us": 0.108,
         "hbm_share": 0.792,
         "least_load": 823.0,
@@ -21,7 +24,10 @@ FITTED: dict[int, dict[str, float]] = {
         "evenness": 3.0,
     },
     3510: {
-        "launch_us": 2.45,
+        "launch_us": 1.7,
+        "core_us": 0.056,
+        "mixed_us": 2.85,
+        "mixed_core_us": 0.021,
         "once_us": 0.405,
         "hbm_share": 0.977,
         "least_load": 137.0,

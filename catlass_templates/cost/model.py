@@ -100,5 +100,7 @@ def times_us(work: Work, chip: Chip, rates: Rates) -> Array:
     for job in (work.repack, work.reduce):
         slowest, lag = on_vectors(job)
         cycles = cycles + np.maximum(slowest, job.hbm_bytes / hbm) + lag
-    times: Array = rates.once_us + work.launches * rates.launch_us + cycles / chip.mhz
+    starting = work.launches * (rates.launch_us + work.mixed * rates.mixed_us)
+    starting = starting + work.started * (rates.core_us + work.mixed * rates.mixed_core_us)
+    times: Array = rates.once_us + starting + cycles / chip.mhz
     return times[..., 0, :]

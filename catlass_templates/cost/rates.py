@@ -19,6 +19,9 @@ class Rates(NamedTuple):
     vector: Any  # Floats in a cycle.
 
     launch_us: Any
+    core_us: Any  # For each cube core that a launch starts.
+    mixed_us: Any  # For a launch that starts vector cores too.
+    mixed_core_us: Any  # For each cube core of such a launch.
     once_us: Any  # However many launches there are.
     hbm_share: Any  # Of the nominal rate.
     least_load: Any  # However small it is.

@@ -89,6 +89,8 @@ class VectorWork(NamedTuple):
 
 class Work(NamedTuple):
     launches: Array
+    started: Array  # Cube cores, over all the launches.
+    mixed: Array  # Whether the launches start vector cores too.
     tile: Tile
     waves: Waves
     last_bytes: Array  # That the last wave writes.
@@ -159,6 +161,7 @@ class _Counter:
 
         # Stream-K shares out the steps of the tiles that do not fill a wave.
         self.left_over = self.tiles % self.cores
+        self.may_stream = self.streams.copy()
         self.streams &= self.left_over > 0
         share = _ceil(self.left_over * self.steps, self.cores)
         self.share = np.maximum(share, _ceil(self.steps, _MOST_STREAM_PARTS))
@@ -186,8 +189,12 @@ class _Counter:
         parts = np.where(self.streams, _ceil(self.steps, self.share) + 0.5, self.parts)
         last_bytes = last_tiles * np.where(self.streams, area * 4 * parts, written)
         half = _ceil(self.rows, 2) * self.columns * self.uses_ring
+        more_launches = 1 * (self.is_split | self.streams) + (self.packs_a | self.packs_b)
+        started = np.where(self.streams, self.cores, np.minimum(self.tiles, self.cores))
         return Work(
-            launches=1 + (self.is_split | self.streams) + 1 * (self.packs_a | self.packs_b),
+            launches=1 + more_launches,
+            started=started + more_launches * self.cores,
+            mixed=(more_launches > 0) | self.uses_ring | self.may_stream,
             tile=self._tile(),
             waves=self._waves(area, written),
             last_bytes=last_bytes,

@@ -14,6 +14,7 @@ from catlass_templates.chips import CHIPS
 from catlass_templates.problem import DType
 from torch_npu_inductor import Error, toolchain
 from torch_npu_inductor.simulator import ascendc, runtime
+from torch_npu_inductor.simulator.clock.launch import launch_on
 
 library = Library("cube")
 # arg: copies, products, whether the products wait for the copies.
@@ -58,12 +59,16 @@ def timed(kernel, *args, warm=False, **options):
 
 def work_ns(kernel, *args, **options):
     """Without the launch."""
-    launch = timed(overlap, chip=options.get("chip", A2)).duration_ns
+    launch = timed(
+        overlap, chip=options.get("chip", A2), blocks=options.get("blocks", 1)
+    ).duration_ns
     return timed(kernel, *args, **options).duration_ns - launch
 
 
-def test_an_empty_kernel_takes_the_launch_cost():
-    assert 2000 <= timed(overlap).duration_ns <= 5000
+@pytest.mark.parametrize("blocks", [1, 7, 24, 100])
+def test_an_empty_kernel_takes_the_launch_cost_of_the_cores_that_it_starts(blocks):
+    expected = launch_on(A2).time_ns(min(blocks, A2.cube_cores), 0)
+    assert timed(overlap, blocks=blocks).duration_ns == pytest.approx(expected)
 
 
 def test_mmad_agrees_with_the_references_measurement():

@@ -3,17 +3,20 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_npu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from catlass_templates import DType, MatmulConfig, Problem, chip_named
 from catlass_templates.chips import CHIPS
 from torch_npu_inductor.simulator import control, runtime
-from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock import launch, matmul_model, vector_model
 from torch_npu_inductor.simulator.clock.matmul_model import Matmul
 from torch_npu_inductor.simulator.fit_matmul_model import missed_bytes
+from torch_npu_inductor.toolchain import Kernel
 
 CHIP = runtime.chip()
-LAUNCH_US = {2201: 3, 3510: 2.3}[CHIP.arch.number]
+LAUNCH, GAP_US = launch.launch_on(CHIP), launch.GAP_NS / 1e3
 
 
 def empty(*shape, dtype=torch.half):
@@ -61,10 +64,10 @@ def test_short_tasks_show_launch_gaps_unless_a_long_task_or_a_graph_hides_them()
     assert work < 40
     assert elapsed_us(ten_fills) == pytest.approx(10 * 10 + 5)
     flush()
-    assert elapsed_us(ten_fills) == pytest.approx(work, abs=0.01)
+    assert elapsed_us(ten_fills) == pytest.approx(work + 9 * GAP_US, abs=0.01)
     with torch.npu.graph(graph, stream=torch.npu.Stream()):
         ten_fills()
-    assert elapsed_us(graph.replay) == pytest.approx(10 + work, abs=0.01)
+    assert elapsed_us(graph.replay) == pytest.approx(10 + work + 9 * GAP_US, abs=0.01)
 
 
 def test_polling_answers_by_the_hosts_clock_and_soon_ends():
@@ -114,10 +117,48 @@ def test_heavy_elementwise_work_is_charged_for_its_arithmetic():
     x, out = empty(2048, 2048).zero_(), empty(2048, 2048).zero_()
     light, heavy = (busy_us(lambda f=f: f(x, out=out)) for f in (torch.neg, torch.erf))
     passes = 37 + 2
-    assert heavy == pytest.approx(
-        LAUNCH_US + x.numel() * passes / 64 / CHIP.vector_cores / CHIP.mhz, 1e-3
-    )
+    fixed_ns = LAUNCH.time_ns(0, CHIP.vector_cores) + vector_model.rates_on(CHIP).latency_ns
+    arithmetic_us = x.numel() * passes / 64 / CHIP.vector_cores / CHIP.mhz
+    assert heavy == pytest.approx(fixed_ns / 1e3 + arithmetic_us, 1e-3)
     assert light < heavy / 2
+
+
+def cold_us(work):
+    flush()
+    return busy_us(work)
+
+
+@pytest.mark.parametrize(("shape", "tile"), [((16, 16, 64), 16), ((16, 64 * 24, 64), 64)])
+def test_a_short_matmul_gains_nothing_by_being_ours(shape, tile):
+    m, n, k = shape
+    a, b, out = empty(m, k), empty(n, k).t(), empty(m, n)
+    problem = Problem.dense(m, n, k, DType.FLOAT16, "NT")
+    kernel = Kernel(MatmulConfig(16, tile, 64, 64).source(problem, CHIP), CHIP)
+    assert cold_us(lambda: kernel(out, a, b)) > cold_us(lambda: torch.mm(a, b, out=out)) - 0.3
+
+
+def test_the_shortest_operators_take_about_their_published_times():
+    x, row, codes = empty(64, 64), empty(1, 2048), empty(32, 256, dtype=torch.int8)
+    weight, scale = empty(256, 512, dtype=torch.int8), empty(512, dtype=torch.float32)
+    published_us = {
+        1.91: lambda: x @ x,
+        1.5: lambda: x[0] + x[0],
+        3.5: lambda: torch_npu.npu_swiglu(row),
+        4.2: lambda: torch_npu.npu_rms_norm(row, row[0]),
+        7.8: lambda: torch_npu.npu_quant_matmul(codes, weight, scale, output_dtype=torch.half),
+    }
+    assert [cold_us(work) for work in published_us.values()] == pytest.approx(
+        list(published_us), rel=0.3
+    )
+
+
+def test_only_the_soc_that_was_measured_so_is_slow_below_eight_rows():
+    def slowdown(name):
+        one, eight = (Matmul(m, 16384, 4096) for m in (1, 8))
+        times = [matmul_model.task_time(x, 2 * x.n * x.k, chip_named(name)) for x in (one, eight)]
+        return times[0] / times[1]
+
+    assert slowdown("Ascend910B1") <= 1 < 1.5 < slowdown("Ascend910B4-1")
 
 
 def test_timing_only_skips_arithmetic_and_keeps_the_time():
@@ -159,6 +200,6 @@ def test_no_cold_operator_beats_the_chips_limits(m, n, k, operator):
     }[operator]
     flush()
     # Without the launch, which would hide a small operator's work.
-    time_ns = (busy_us(work) - LAUNCH_US) * 1e3 + 1e-3
+    time_ns = busy_us(work) * 1e3 - LAUNCH.time_ns(0, 1)
     assert time_ns >= flops / (CHIP.peak_fp16_tflops * 1e3)
     assert time_ns >= sum(x.nbytes for x in read) / CHIP.hbm_gb_s

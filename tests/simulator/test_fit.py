@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import json
 
 import pytest
 
@@ -7,10 +8,11 @@ from catlass_templates import chip_named
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.simulator import fit_matmul_model
 from torch_npu_inductor.simulator.clock import matmul_model
-from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul
+from torch_npu_inductor.simulator.clock.matmul_model import Matmul
 
 CHIP = chip_named("Ascend910B3")
-CARD = Coefficients(4000, 0.7, 0.6, 90, 3)
+RATES = {"cube_efficiency": 0.7, "hbm_efficiency": 0.6, "l2_bytes_per_cycle": 90, "overlap": 3}
+CARD = dataclasses.replace(matmul_model.built_in(CHIP), latency_ns=4000, **RATES)
 SHAPES = list(itertools.product([1, 64, 512, 4096], [256, 2048, 8192], [512, 4096, 12288]))
 
 
@@ -35,6 +37,12 @@ def test_a_refit_recovers_a_cards_rates_and_the_simulator_takes_it(tmp_path, mon
     refit = dataclasses.astuple(load_refit(output, monkeypatch))
     assert refit == pytest.approx(dataclasses.astuple(CARD), rel=0.02)
     assert "This fit, held-out rows: 32 rows, median error 0." in capsys.readouterr().out
+
+
+def test_a_fit_with_the_launch_in_its_fixed_cost_is_not_charged_twice(tmp_path, monkeypatch):
+    (tmp_path / "fit.json").write_text(json.dumps({"launch_ns": 7000} | RATES))
+    refit, matmul = load_refit(tmp_path / "fit.json", monkeypatch), Matmul(16, 20 * 16, 16)
+    assert 4000 < matmul_model.time_ns(matmul, 0, CHIP, refit) < 7100
 
 
 def test_held_out_rows_do_not_touch_the_fit(tmp_path):

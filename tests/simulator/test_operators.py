@@ -146,7 +146,7 @@ def test_a_scalar_on_the_cpu_is_read_at_the_call():
         (lambda x: x @ X.t().to("npu:1"), RuntimeError, "same device.*npu:0 and npu:1"),
         (lambda x: x @ x, RuntimeError, "6x8 and 6x8"),
         (lambda x: x.normal_(generator=torch.Generator()), RuntimeError, "'npu' device type"),
-        (lambda x: torch_npu.npu_rms_norm(x, x[0]), NotSimulated, "npu_rms_norm is not simulated"),
+        (lambda x: torch_npu.npu_iou(x, x), NotSimulated, "npu_iou is not simulated"),
         (lambda x: torch_npu.npu_fusion_attention(x, x, x, 1, "TND"), NotSimulated, "layout TND"),
     ],
 )

@@ -7,6 +7,8 @@ from compiling import seeded
 from torch._inductor.utils import run_and_get_code
 
 from torch_npu_inductor.simulator import control, runtime
+from torch_npu_inductor.simulator.clock.launch import launch_on
+from torch_npu_inductor.simulator.clock.vector_model import rates_on
 
 X = seeded(33, 65, dtype=torch.float32)
 
@@ -93,13 +95,25 @@ def test_a_training_step_with_dropout_follows_the_devices_seed():
     assert 400 < gradient(0).count(2) < 600
 
 
+def test_a_kernel_is_charged_only_for_the_part_of_a_tensor_that_it_reads():
+    def busy_us(rows):
+        compiled = torch.compile(lambda x: x[:4] * 2, dynamic=False)
+        x = torch.zeros(rows, 512, device="npu")
+        compiled(x)
+        before = control.counters()
+        compiled(x)
+        return (control.counters() - before).busy_us
+
+    assert busy_us(8192) == pytest.approx(busy_us(4), rel=0.01)
+
+
 def test_a_kernel_is_charged_for_its_arithmetic():
     compiled, x = torch.compile(lambda x: x.erf() * 2), torch.zeros(512, 512, device="npu")
     compiled(x)
     before, chip = control.counters(), runtime.chip()
     compiled(x)
-    launch_us = {2201: 3, 3510: 2.3}[chip.arch.number]
-    expected = launch_us + x.numel() * (37 + 1) / 64 / chip.vector_cores / chip.mhz
+    fixed_ns = launch_on(chip).time_ns(0, chip.vector_cores) + rates_on(chip).latency_ns
+    expected = fixed_ns / 1e3 + x.numel() * (37 + 1) / 64 / chip.vector_cores / chip.mhz
     assert (control.counters() - before).busy_us == pytest.approx(expected, rel=1e-3)
 
 

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +12,13 @@ import typer
 
 from catlass_templates import Chip, chip_named
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.simulator.clock.matmul_model import FITTED, Coefficients, Matmul, time_ns
+from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
+from torch_npu_inductor.simulator.clock.launch import GAP_NS
+from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul, built_in, time_ns
 
 _ITEMSIZE = 2
 _FEWEST_ROWS = 12
-# A relative error beyond this counts linearly, so that a few odd rows do not steer the fit.
-_OUTLIER = 0.1
+_RATES = {"cube_efficiency": 0.8, "hbm_efficiency": 0.7, "l2_bytes_per_cycle": 100, "overlap": 2}
 
 
 class BadMeasurements(Error, ValueError):
@@ -76,14 +76,15 @@ def read(path: Path, source: str | None, chip: Chip) -> Measurements:
         try:
             sizes = [*(int(row[name]) for name in "mnk"), int(row.get("batch") or 1)]
             time_us = float(row["time_us"])
-            if not (min(sizes) > 0 and 0 < time_us < np.inf):
+            gap_ns = GAP_NS if "event" in (row.get("timing") or "") else 0
+            if not (min(sizes) > 0 and gap_ns < time_us * 1e3 < np.inf):
                 raise ValueError("a size or the time is not positive")
             missed = missed_bytes(Matmul(*sizes), row.get("cache") or "flushed", chip)
         except (KeyError, TypeError, ValueError) as error:
             raise BadMeasurements(
                 f"{path}, line {line}: {error}. Each row needs m, n, k and time_us."
             ) from None
-        table.append((*sizes, missed, time_us * 1e3))
+        table.append((*sizes, missed, time_us * 1e3 - gap_ns))
     *columns, missed_column, times = np.array(table).T
     includes_host = any(row.get("timing") == "host_wall_clock" for row in rows.values())
     return Measurements(Matmul(*columns), missed_column, times, includes_host)
@@ -95,42 +96,20 @@ def relative_errors(data: Measurements, chip: Chip, fit: Coefficients, host_ns: 
 
 def fit_model(data: Measurements, chip: Chip) -> tuple[Coefficients, float]:
     """The coefficients, and the host's share of each time, from the rows that are not held out."""
-    start, fitted = FITTED[chip.arch.number], ~data.held_out
+    shipped, fitted = built_in(chip), ~data.held_out
 
     def unpack(values: Any) -> tuple[Coefficients, float]:
-        fixed_ns, *rates = (float(f"{value:.4g}") for value in values)
+        fixed_ns, *rates = map(float, values)
+        fit = dataclasses.replace(shipped, **dict(zip(_RATES, rates, strict=True)))
         if data.includes_host:
-            return Coefficients(start.launch_ns, *rates), fixed_ns
-        return Coefficients(fixed_ns, *rates), 0
+            return fit, fixed_ns
+        return dataclasses.replace(fit, latency_ns=fixed_ns), 0
 
-    def loss(values: Any) -> float:
-        fit, host_ns = unpack(values)
-        if not fit.is_physical():
-            return np.inf
-        errors = np.log1p(relative_errors(data, chip, fit, host_ns)[fitted])
-        return float(np.hypot(errors, _OUTLIER).sum())
+    def errors(values: Any) -> Any:
+        return np.log1p(relative_errors(data, chip, *unpack(values))[fitted])
 
-    return unpack(_minimise(loss, np.array([data.time_ns.min(), 0.9, 0.8, 80, 2])))
-
-
-def _minimise(loss: Callable[[Any], float], values: Any) -> Any:
-    """Scales one value at a time while that helps, by ever smaller steps."""
-    best, step = loss(values), 0.2
-    while step > 1e-3:
-        moves = np.exp(step * np.concatenate([np.eye(len(values)), -np.eye(len(values))]))
-        trial = min((values * move for move in moves), key=loss)
-        if loss(trial) < best - 1e-6:
-            values, best = trial, loss(trial)
-        else:
-            step /= 2
-    return values
-
-
-def _summary(errors: Any) -> str:
-    if not len(errors):
-        return "no rows"
-    median, tail = np.percentile(np.abs(errors), [50, 90])
-    return f"{len(errors)} rows, median error {median:.1%}, 90th percentile {tail:.1%}"
+    start = {"fixed_ns": data.time_ns[fitted].min() / 2} | _RATES
+    return unpack([float(f"{value:.4g}") for value in fit_constants(errors, start)])
 
 
 def main(
@@ -147,14 +126,14 @@ def main(
         raise SystemExit(str(error)) from None
     fit, host_ns = fit_model(data, soc)
     errors = relative_errors(data, soc, fit, host_ns)
-    shipped = relative_errors(data, soc, FITTED[soc.arch.number], host_ns)
+    shipped = relative_errors(data, soc, built_in(soc), host_ns)
     print(fit, f"and {host_ns:.0f} ns on the host" if host_ns else "")
-    print(f"This fit, fitted rows: {_summary(errors[~data.held_out])}")
-    print(f"This fit, held-out rows: {_summary(errors[data.held_out])}")
-    long = data.held_out & (data.time_ns > 2 * (fit.launch_ns + host_ns))
-    print(f"This fit, held-out rows over twice the fixed cost: {_summary(errors[long])}")
-    print(f"Built-in model, held-out rows: {_summary(shipped[data.held_out])}")
-    print(f"Built-in model, all rows: {_summary(shipped)}")
+    print(f"This fit, fitted rows: {summary(errors[~data.held_out])}")
+    print(f"This fit, held-out rows: {summary(errors[data.held_out])}")
+    long = data.held_out & (data.time_ns > 2 * data.time_ns.min())
+    print(f"This fit, held-out rows over twice the shortest time: {summary(errors[long])}")
+    print(f"Built-in model, held-out rows: {summary(shipped[data.held_out])}")
+    print(f"Built-in model, all rows: {summary(shipped)}")
     if output:
         output.write_text(json.dumps(dataclasses.asdict(fit), indent=2) + "\n")
 

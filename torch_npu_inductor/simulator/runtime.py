@@ -9,6 +9,7 @@ from catlass_templates import Chip, chip_named
 from catlass_templates.errors import UnknownChip
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.errors import BadSetting, Error
+from torch_npu_inductor.simulator.clock import launch
 
 _SOURCES = installation.CSRC / "simulator"
 _RUNTIME = "libascendcl.so"
@@ -39,7 +40,7 @@ class NativeChip(ctypes.Structure):
         ("name", ctypes.c_char * 64),
         *((name, ctypes.c_int32) for name in ("arch", "cube_cores", "vector_cores", "mhz")),
         *((f"{name}_bytes", ctypes.c_int64) for name in (*_BUFFERS, "l2", "hbm")),
-        ("hbm_gb_s", ctypes.c_double),
+        *((name, ctypes.c_double) for name in ("hbm_gb_s", *launch.Launch._fields, "gap_ns")),
     )
 
 
@@ -94,7 +95,8 @@ def describe(soc: Chip) -> NativeChip:
     cores = soc.cube_cores, soc.vector_cores, soc.mhz
     buffers = [getattr(soc.arch, f"{name}_bytes") for name in _BUFFERS]
     memory = soc.l2_bytes, soc.hbm_bytes, soc.hbm_gb_s
-    return NativeChip(soc.name.encode(), soc.arch.number, *cores, *buffers, *memory)
+    times = *launch.launch_on(soc), launch.GAP_NS
+    return NativeChip(soc.name.encode(), soc.arch.number, *cores, *buffers, *memory, *times)
 
 
 def _recipe() -> native_build.Recipe:

@@ -18,10 +18,11 @@ def before_torch_npu() -> None:
 
 def after_torch_npu() -> None:
     """Puts operators on the simulated device. No device is initialised."""
-    from torch_npu_inductor.compat import dispatcher
+    from torch_npu_inductor.compat import dispatcher, profiler
     from torch_npu_inductor.simulator import control
     from torch_npu_inductor.simulator.aten import atb_operators, registration
     from torch_npu_inductor.simulator.clock import matmul_model
+    from torch_npu_inductor.simulator.profiler.recorder import Recorder
     from torch_npu_inductor.simulator.triton import backend as triton_backend
 
     matmul_model.coefficients(runtime.chip())  # A bad refit is reported now, not from a task.
@@ -29,6 +30,7 @@ def after_torch_npu() -> None:
     registration.register_operators()
     atb_operators.install()
     triton_backend.install()
+    profiler.replace_cann(Recorder())
     dispatcher.when_device_starts(_announce)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from catlass_templates import Architecture, Chip, KernelSource
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.simulator import ascendc, runtime
-from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock import fitted, matmul_model
 
 
 class HostCompiler:
@@ -25,7 +25,7 @@ class HostCompiler:
 
     def runtime_version(self) -> str:
         # A refit of ATen's times changes who wins, though no kernel needs building again.
-        fit = matmul_model.coefficients(runtime.chip())
+        fit = matmul_model.coefficients(runtime.chip()), fitted.LAUNCH, fitted.VECTOR
         return hashlib.sha256(f"{_simulator_digest()} {fit}".encode()).hexdigest()[:16]
 
     def recipe(

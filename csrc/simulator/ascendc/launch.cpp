@@ -82,9 +82,15 @@ bool RunKernel(const QueuedKernel& queued, NpuSimRun& result) {
   if (findings.empty()) findings = CheckCoreLimit(run, result.mixed_block_limit);
   result.blocks = queued.blocks;
 
-  npu_sim::Timing timing{rates.launch_ns, {}};
+  const uint32_t started = std::min(queued.blocks, run.resident_blocks);
+  result.cube_cores = queued.kernel.cube ? started : 0;
+  result.vector_cores = queued.kernel.vector ? started * (run.IsMixed() ? 2 : 1) : 0;
+  const double launch_ns =
+      rates.launch_scale * npu_sim::LaunchNs(chip.launch, result.cube_cores, result.vector_cores);
+  npu_sim::Timing timing{launch_ns, {}};
   if (findings.empty())
-    timing = npu_sim::Replay(run.traces, chip, rates, npu_sim::L2Of(run.device), now.timeline);
+    timing = npu_sim::Replay(run.traces, chip, rates, launch_ns, npu_sim::L2Of(run.device),
+                             now.timeline);
   result.duration_ns = timing.duration_ns;
   if (now.record) {
     const std::string json = ToJson(run, findings, timing);

@@ -1,5 +1,6 @@
 // What tests and benchmarks ask of the simulator: faults, counters and timing without arithmetic.
 #include <cmath>
+#include <utility>
 
 #include "state.h"
 
@@ -44,6 +45,18 @@ void npuSimClearError(int32_t index) {
   RunEverything();
   Lock lock(TheMachine().mutex);
   if (Device* device = FindDevice(index)) device->error.clear();
+}
+
+void npuSimProfile(bool keep, void (*report)(const NpuSimProfiledTask*)) {
+  RunEverything();
+  Lock lock(TheMachine().mutex);
+  TheMachine().profiling = keep;
+  auto profile = std::exchange(TheMachine().profile, {});
+  lock.unlock();
+  for (auto& [name, task] : profile) {
+    task.name = name.c_str();
+    report(&task);
+  }
 }
 
 bool npuSimReadCounters(int32_t index, void (*report)(const char*, int64_t),

@@ -6,6 +6,11 @@
 
 extern "C" {
 
+// What starting a kernel costs. simulator/clock/launch.py has the rule and the figures.
+struct NpuSimLaunchCost {
+  double fixed_ns, cube_core_ns, vector_core_ns, mixed_ns;
+};
+
 struct NpuSimChip {
   char name[64];
   int32_t arch;
@@ -22,6 +27,8 @@ struct NpuSimChip {
   int64_t l2_bytes;
   int64_t hbm_bytes;
   double hbm_gb_s;
+  NpuSimLaunchCost launch;
+  double gap_ns;  // From the end of a task to the earliest start of its stream's next.
 };
 
 // One execution of a task. The runtime fills in `device` and `timing_only`, and the task the rest.
@@ -32,6 +39,8 @@ struct NpuSimRun {
   char error[4096];
   uint32_t mixed_block_limit;  // From the runtime: the blocks that a core limit leaves room for.
   uint32_t blocks;             // From an Ascend C kernel: the blocks that it launched.
+  uint32_t cube_cores, vector_cores;  // From any kernel: the cores that it started.
+  int64_t note;                       // From the task, for a profile: 0, or a number of its own.
 };
 
 // Work for a stream. A task captured in a graph runs once for each replay.
@@ -80,6 +89,17 @@ void npuSimZero(void* address, size_t bytes);
 void npuSimSetFaults(const NpuSimFaults* faults);
 void npuSimSetTimingOnly(bool timing_only);
 void npuSimClearError(int32_t device);
+
+// A task that ran while a profile was being taken.
+struct NpuSimProfiledTask {
+  const char* name;
+  int32_t device, stream;
+  int64_t start_ns, duration_ns, note;
+  uint32_t cube_cores, vector_cores;
+};
+
+// Reports the tasks that were kept since the last call, and sets whether to keep the next ones.
+void npuSimProfile(bool keep, void (*report)(const NpuSimProfiledTask* task));
 
 // Reports the executions of each task name, and of Ascend C kernels by their number of blocks.
 // False if the device is not visible.

@@ -98,8 +98,15 @@ void Execute(Stream& stream, const Item& item, Lock& lock) {
   if (!succeeded) device.error = task.name + " failed: " + run.error;
   // A task takes the whole chip, so tasks of different streams do not overlap.
   const int64_t duration = AddNoise(run.duration_ns);
-  const int64_t start = std::max({stream.finished_ns, item.submitted_ns, device.free_at_ns});
+  const int64_t start =
+      std::max({stream.finished_ns + stream.gap_ns, item.submitted_ns, device.free_at_ns});
   device.free_at_ns = stream.finished_ns = start + duration;
+  stream.gap_ns = machine.chip.gap_ns;
+  if (machine.profiling) {
+    machine.profile.push_back({task.name,
+                               {nullptr, stream.device, stream.id, start, duration, run.note,
+                                run.cube_cores, run.vector_cores}});
+  }
   device.busy_ns += duration;
   ++device.launches[task.name];
   if (run.blocks) ++device.launches_by_blocks[run.blocks];
@@ -154,6 +161,7 @@ bool Advance(Stream& stream, const Condition& enough) {
     if (item.task) {
       Execute(stream, item, lock);
     } else if (item.record) {
+      stream.gap_ns = 0;  // So events around one task give its duration.
       item.record->time_ns = stream.finished_ns = std::max(stream.finished_ns, item.submitted_ns);
     } else {
       stream.finished_ns = std::max(stream.finished_ns, item.wait->time_ns.value_or(0));

@@ -90,6 +90,7 @@ struct Stream {
   std::deque<Item> items;
   int64_t last_submitted_ns = 0;
   int64_t finished_ns = 0;
+  int64_t gap_ns = 0;  // Before its next task can start.
   CoreLimits core_limits;
   std::shared_ptr<Graph> capture;
   Progress progress;
@@ -139,6 +140,8 @@ struct Machine {
   std::deque<const void*> destroyed_events;
   Faults faults;
   bool timing_only = false;
+  bool profiling = false;
+  std::vector<std::pair<std::string, NpuSimProfiledTask>> profile;  // With each task's name.
 };
 
 using Lock = std::unique_lock<std::mutex>;

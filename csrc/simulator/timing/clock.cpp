@@ -60,9 +60,10 @@ struct MeetingClock {
 class Replayer {
  public:
   Replayer(const std::vector<Trace>& traces, const NpuSimChip& chip, const Rates& rates,
-           L2Cache& l2, bool keep_spans)
+           double launch_ns, L2Cache& l2, bool keep_spans)
       : traces_(traces),
         rates_(rates),
+        launch_ns_(launch_ns),
         ns_per_cycle_(1000.0 / chip.mhz),
         l2_(l2),
         l2_bandwidth_(rates_.l2_bytes_per_cycle * chip.cube_cores),
@@ -87,7 +88,7 @@ class Replayer {
   }
 
  private:
-  double Nanoseconds(double cycles) const { return rates_.launch_ns + cycles * ns_per_cycle_; }
+  double Nanoseconds(double cycles) const { return launch_ns_ + cycles * ns_per_cycle_; }
 
   static double AllDone(const CoreClock& core) {
     double time = 0;
@@ -194,7 +195,7 @@ class Replayer {
   using Ready = std::pair<double, size_t>;
   const std::vector<Trace>& traces_;
   const Rates& rates_;
-  const double ns_per_cycle_;
+  const double launch_ns_, ns_per_cycle_;
   L2Cache& l2_;
   SharedBandwidth l2_bandwidth_, hbm_bandwidth_;
   std::vector<CoreClock> cores_;
@@ -208,10 +209,10 @@ class Replayer {
 }  // namespace
 
 Timing Replay(const std::vector<Trace>& traces, const NpuSimChip& chip, const Rates& rates,
-              L2Cache& l2, bool keep_spans) {
+              double launch_ns, L2Cache& l2, bool keep_spans) {
   std::lock_guard lock(l2.mutex);
   l2.Resize(chip.l2_bytes);
-  return Replayer(traces, chip, rates, l2, keep_spans).Run();
+  return Replayer(traces, chip, rates, launch_ns, l2, keep_spans).Run();
 }
 
 }  // namespace npu_sim

@@ -25,7 +25,7 @@ Rates Perturbed(Rates r, double error, uint64_t seed) {
   speed_up(r.vector_scale);
   speed_up(r.scattered_miss);
   speed_up(r.l2_latency, r.hbm_latency, r.cross_core_latency, r.mmad_latency, r.vector_latency);
-  speed_up(r.launch_ns);
+  speed_up(r.launch_scale);
   r.l2_bytes_per_cycle *= factor();
   r.hbm_efficiency *= factor();
   return r;

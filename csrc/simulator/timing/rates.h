@@ -26,8 +26,8 @@ struct LocalPath {
 
 // Times are in the core's cycles unless their name says otherwise.
 struct Rates {
-  double launch_ns;
-  float issue;  // The scalar pipe's time to issue an instruction.
+  double launch_scale;  // Of the chip's NpuSimLaunchCost.
+  float issue;          // The scalar pipe's time to issue an instruction.
   float mmad_setup, mmad_fractal, mmad_latency;
   float fp32_passes;  // Cycles for a fractal product that takes one in every other type.
   float vector_least, vector_scale, vector_latency;
@@ -41,7 +41,7 @@ struct Rates {
 
 inline constexpr Rates kAtlasA2 = [] {
   Rates r{};
-  r.launch_ns = 3000;
+  r.launch_scale = 1;
   r.issue = 4;
   r.mmad_fractal = r.vector_scale = 1;
   r.mmad_setup = 2.2, r.mmad_latency = 21, r.fp32_passes = 2;
@@ -62,7 +62,6 @@ inline constexpr Rates kAtlasA2 = [] {
 
 inline constexpr Rates kAscend950 = [] {
   Rates r = kAtlasA2;
-  r.launch_ns = 2300;
   r.mmad_setup = 0.26, r.fp32_passes = 8;
   r.to_l0a = r.to_l0b = {0.1, 256};
   r.to_l1 = r.to_l1_fractals = r.to_ub = {140, 0, 2.4, 4.83};

@@ -119,7 +119,7 @@ def _launch(
             output.write(value)
         return operator_clock.streaming_ns(run.device, ranges, flops, dtype)
 
-    tasks.launch(name, device, body)
+    tasks.launch(name, device, body, call=(kept, outputs))
 
 
 def _to_heads(tensor: Tensor, layout: str, heads: int) -> Tensor:

@@ -37,11 +37,17 @@ class FractalOperand(Operand):
         padded[..., : plain.shape[-2], : plain.shape[-1]] = plain
         fractals.copy_(padded.view(fractals.shape))
 
-    def _fractals(self) -> Tensor:
-        """The storage as (..., row, strip, column): it holds one strip of columns after another."""
+    @property
+    def storage_shape(self) -> tuple[int, ...]:
+        """As CANN gives it: strips, fractals in a strip, and a fractal's rows and columns."""
         *batch, rows, columns = self.matrices
         width = 32 if self.dtype.itemsize == 1 else 16
-        shape = (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS) * _FRACTAL_ROWS, width)
+        return *batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width
+
+    def _fractals(self) -> Tensor:
+        """The storage as (..., row, strip, column): it holds one strip of columns after another."""
+        *strips, fractals, rows, width = self.storage_shape
+        shape = (*strips, fractals * rows, width)
         strides = torch.empty(shape, device="meta").stride()
         return Operand(self.address, self.dtype, shape, strides).on_host().transpose(-3, -2)
 
@@ -88,7 +94,7 @@ def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
         ranges = [(part.address, part.bytes) for part in (source, target)]
         return operator_clock.streaming_ns(run.device, ranges)
 
-    tasks.launch("npu::npu_format_cast", tensor.device.index, body)
+    tasks.launch("npu::npu_format_cast", tensor.device.index, body, call=(source, target))
     return result
 
 

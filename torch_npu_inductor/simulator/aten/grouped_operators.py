@@ -25,7 +25,7 @@ from torch_npu_inductor.simulator.aten.quant_operators import (
     on_host,
     vendor_kernel,
 )
-from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, operator_costs
 from torch_npu_inductor.simulator.operands import Operand
 
 _ALONG_M, _ALONG_K = 0, 2
@@ -71,6 +71,7 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
     size = given.x.dtype.itemsize
     hf32 = dtype == float32 and torch_npu.npu.matmul.allow_hf32
     slowdown = matmul_model.cube_slowdown(runtime.chip(), size, hf32)
+    pitches = operator_costs.pitch(kept.x), operator_costs.pitch(kept.weight)
 
     def body(run: tasks.Run) -> float:
         spans = _spans(group_list.on_host().tolist(), counted, k if along_k else m)
@@ -83,10 +84,10 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
         # The vendor's operator is timed as if the groups with any work shared it evenly.
         share = spans[-1].stop / busy
         sizes = (m, n, share) if along_k else (share, n, k)
-        matmul = matmul_model.Matmul(*sizes, busy, size, slowdown)
+        matmul = matmul_model.Matmul(*sizes, busy, size, slowdown, *pitches, True, size == 1)
         return operator_clock.matmul_ns(run.device, ranges, matmul)
 
-    tasks.launch(call.name, call.device, body)
+    tasks.launch(call.name, call.device, body, call=(snapshot(call.arguments), target))
     return [out]
 
 

@@ -97,7 +97,7 @@ class HostOperator:
                 _store(self._evaluate(kept, seed), outputs)
             return cost(run.device)
 
-        tasks.launch(self._name, device, body)
+        tasks.launch(self._name, device, body, call=(kept, outputs))
         return results
 
     def _cost(self, kept: Arguments, outputs: list[Operand]) -> Callable[[int], float]:
@@ -192,7 +192,7 @@ class HostOperator:
             _store(sources, outputs)
             return cost(run.device)
 
-        tasks.launch(self._name, device, body)
+        tasks.launch(self._name, device, body, call=(kept, outputs))
         return results
 
 

@@ -14,7 +14,7 @@ from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
-from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, operator_costs
 from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
@@ -70,16 +70,16 @@ class VendorCall:
         return _DTYPES.get(code, default)
 
     def stream(self, compute: Callable[[Arguments], Any], *outputs: Tensor) -> None:
-        """Queues a task that is timed by its memory traffic. `compute` gets CPU tensors."""
+        """Queues a task that is timed as a vector operator. `compute` gets CPU tensors."""
         kept, targets = snapshot(self.arguments), [Operand.of(output) for output in outputs]
-        ranges = ranges_of(kept, targets)
+        cost = operator_costs.cost_of(self.name, kept, targets)
 
         def body(run: tasks.Run) -> float:
             for target, value in zip(targets, find(compute(on_host(kept)), Tensor), strict=True):
                 target.write(value)
-            return operator_clock.streaming_ns(run.device, ranges)
+            return cost(run.device)
 
-        tasks.launch(self.name, self.device, body)
+        tasks.launch(self.name, self.device, body, call=(kept, targets))
 
 
 def vendor_kernel(overload: Any, step: Callable[[VendorCall], Any]) -> Callable[..., Any]:
@@ -150,14 +150,18 @@ def _quant_matmul(call: VendorCall) -> Tensor:
     ranges, count = ranges_of(kept, target), math.prod(batch)
     rows, batches = (count * m, 1) if b.dim() == 2 else (m, count)
     slowdown = matmul_model.cube_slowdown(runtime.chip(), int8.itemsize)
-    matmul = matmul_model.Matmul(rows, n, k, batches, int8.itemsize, slowdown)
+    pitches = operator_costs.pitch(kept["x1"]), operator_costs.pitch(kept["x2"])
+    # The fixpipe can apply one scale for each column on the way to float16.
+    scaled = dtype == bfloat16 or call["pertoken_scale"] is not None
+    sizes = rows, n, k, batches, int8.itemsize
+    matmul = matmul_model.Matmul(*sizes, slowdown, *pitches, True, scaled)
 
     def body(run: tasks.Run) -> float:
         if not run.timing_only:
             target.write(_quant_matmul_on_host(on_host(kept), dtype))
         return operator_clock.matmul_ns(run.device, ranges, matmul)
 
-    tasks.launch(call.name, call.device, body)
+    tasks.launch(call.name, call.device, body, call=(kept, target))
     return out
 
 

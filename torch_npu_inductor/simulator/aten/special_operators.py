@@ -85,13 +85,15 @@ def _zeroing(general: HostOperator) -> Kernel:
     def kernel(tensor: Tensor, *value: Any) -> Tensor:
         if not (_is_dense(tensor) and repr(value) in ("()", "(0,)", "(0.0,)", "(False,)")):
             return general(tensor, *value)
-        address, size = tensor.data_ptr(), Operand.of(tensor).bytes
+        target = Operand.of(tensor)
+        address, size = target.address, target.bytes
 
         def body(run: tasks.Run) -> float:
             runtime.load().npuSimZero(address, size)
             return operator_clock.streaming_ns(run.device, [(address, size)])
 
-        tasks.launch("aten::fill_" if value else "aten::zero_", tensor.device.index, body)
+        name = "aten::fill_" if value else "aten::zero_"
+        tasks.launch(name, tensor.device.index, body, call=(target, target))
         return tensor
 
     return kernel

@@ -6,47 +6,54 @@ from collections.abc import Sequence
 import torch
 
 from torch_npu_inductor.simulator import runtime
-from torch_npu_inductor.simulator.clock import matmul_model, vector_work
+from torch_npu_inductor.simulator.clock import matmul_model, vector_model
+from torch_npu_inductor.simulator.clock.launch import TaskTime, launch_on
 
 Ranges = Sequence[tuple[int, int]]
 """The address and the bytes of all that a task reads or writes."""
 
-# Assumed: the shortest kernels are published as taking 2 to 5 µs. No matmul's launch is less.
-LAUNCH_NS = 3000.0
-
 
 def streaming_ns(
-    device: int,
-    ranges: Ranges,
-    flops: float = 0,
-    dtype: torch.dtype = torch.float16,
-    vector_elements: float = 0,
-) -> float:
-    """A launch, then the longest of the L2's traffic, HBM's, the cube's work and the vectors'.
-
-    `flops` are the cube's, in `dtype`. `vector_elements` counts an element once for each pass.
-    """
+    device: int, ranges: Ranges, flops: float = 0, dtype: torch.dtype = torch.float16
+) -> TaskTime:
+    """A task known only by its traffic and the cube's `flops`, which are in `dtype`."""
+    if not flops:
+        return vector_ns(device, ranges, vector_model.elementwise([size for _, size in ranges]))
     chip = runtime.chip()
     fit = matmul_model.coefficients(chip)
     l2_rate = fit.l2_bytes_per_cycle * chip.cube_cores * chip.mhz / 1e3
     cube_rate = fit.cube_efficiency * chip.peak_fp16_tflops * 1e3
-    vector_rate = vector_work.ELEMENTS_PER_CYCLE * chip.vector_cores * chip.mhz / 1e3
-    return min(LAUNCH_NS, fit.launch_ns) + max(
+    work_ns = max(
         sum(size for _, size in ranges) / l2_rate,
         _missed_bytes(device, ranges) / (fit.hbm_efficiency * chip.hbm_gb_s),
         flops * matmul_model.cube_slowdown(chip, dtype.itemsize) / cube_rate,
-        vector_elements / vector_rate,
     )
+    launch_ns = launch_on(chip).time_ns(chip.cube_cores, 0)
+    return TaskTime(launch_ns + fit.latency_ns + work_ns, chip.cube_cores, 0)
 
 
-def matmul_ns(device: int, ranges: Ranges, matmul: matmul_model.Matmul) -> float:
+def vector_ns(
+    device: int, ranges: Ranges, job: vector_model.Job, kind: str = "elementwise"
+) -> TaskTime:
+    return _vector_ns(job, kind, _missed_bytes(device, ranges))
+
+
+def matmul_ns(device: int, ranges: Ranges, matmul: matmul_model.Matmul) -> TaskTime:
     return _matmul_ns(matmul, _missed_bytes(device, ranges))
 
 
 @functools.lru_cache(maxsize=1024)
-def _matmul_ns(matmul: matmul_model.Matmul, missed_bytes: int) -> float:
+def _vector_ns(job: vector_model.Job, kind: str, missed_bytes: int) -> TaskTime:
     chip = runtime.chip()
-    return float(matmul_model.time_ns(matmul, missed_bytes, chip, matmul_model.coefficients(chip)))
+    hbm_ns = missed_bytes / (matmul_model.coefficients(chip).hbm_efficiency * chip.hbm_gb_s)
+    overhead, rates = vector_model.overhead_of(kind, chip), vector_model.rates_on(chip)
+    time_ns = vector_model.time_ns(job, overhead, hbm_ns, chip, rates, launch_on(chip))
+    return TaskTime(time_ns, 0, int(vector_model.cores_for(job, chip)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _matmul_ns(matmul: matmul_model.Matmul, missed_bytes: int) -> TaskTime:
+    return matmul_model.task_time(matmul, missed_bytes, runtime.chip())
 
 
 def _missed_bytes(device: int, ranges: Ranges) -> int:

@@ -9,7 +9,8 @@ import torch_npu
 
 from catlass_templates.chips import ATLAS_A2
 from torch_npu_inductor.simulator import runtime
-from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, vector_work
+from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
+from torch_npu_inductor.simulator.clock.vector_operators import Sized, job_of
 from torch_npu_inductor.simulator.operands import Operand, find
 
 # The names of each matmul's two operands.
@@ -41,6 +42,7 @@ def cost_of(name: str, arguments: dict[str, Any], outputs: list[Operand]) -> Cal
         return lambda device: operator_clock.matmul_ns(device, ranges, matmul)
     if name in _GATHERS:
         ranges[0] = ranges[0][0], min(ranges[0][1], ranges[-1][1])
+        return lambda device: operator_clock.streaming_ns(device, ranges)
     if name in _CONVOLUTIONS:
         weight = arguments["weight"]
         image = arguments["input"] if arguments["transposed"] else None
@@ -48,19 +50,41 @@ def cost_of(name: str, arguments: dict[str, Any], outputs: list[Operand]) -> Cal
         passes = sum(arguments.get("output_mask", [True])[:2])
         flops = 2 * passes * math.prod(image.shape) * math.prod(weight.shape[1:])
         return lambda device: operator_clock.streaming_ns(device, ranges, flops, weight.dtype)
-    work = 0 if name in _GATHERS else _vector_elements(name, arguments, operands)
-    return lambda device: operator_clock.streaming_ns(device, ranges, vector_elements=work)
+    sized = [Sized(_stored_shape(operand), operand.dtype.itemsize) for operand in operands]
+    inputs = len(operands) - len(outputs)
+    kind, job = job_of(_function(name, arguments), sized[:inputs], sized[inputs:])
+    return lambda device: operator_clock.vector_ns(device, ranges, job, kind)
 
 
-def _vector_elements(name: str, arguments: dict[str, Any], operands: list[Operand]) -> int:
+def pitch(matrix: Operand) -> int:
+    """The elements from one row in memory to the next; 0 for a vector, and for FRACTAL_NZ."""
+    plain = type(matrix) is Operand and len(matrix.shape) > 1 and 1 not in matrix.shape[-2:]
+    return max(matrix.strides[-2:]) if plain else 0
+
+
+def _stored_shape(operand: Operand) -> tuple[int, ...]:
+    """An expanded axis counts once."""
+    axes = zip(operand.shape, operand.strides, strict=True)
+    return tuple(size if stride else min(size, 1) for size, stride in axes)
+
+
+def _function(name: str, arguments: dict[str, Any]) -> str:
     function = name.partition("::")[2]
     if function.startswith("gelu"):
         # On Atlas A2, torch_npu calls the tanh form whichever is asked for.
         exact = runtime.chip().arch is not ATLAS_A2 and arguments.get("approximate") != "tanh"
-        function = "gelu_none" if exact else "gelu_tanh"
-    elements = [operand.bytes // operand.dtype.itemsize for operand in operands]
-    casts = sum(n for n, part in zip(elements, operands, strict=True) if part.dtype.itemsize == 2)
-    return max(elements, default=0) * vector_work.passes(function) + casts
+        return "gelu_none" if exact else "gelu_tanh"
+    if function == "copy_":
+        target, source = arguments["self"], arguments["src"]
+        if target.shape == source.shape and _axis_order(target) != _axis_order(source):
+            return "transpose"
+    return function
+
+
+def _axis_order(operand: Operand) -> list[int]:
+    long = [axis for axis, size in enumerate(operand.shape) if size > 1]
+    expanded = any(operand.strides[axis] == 0 for axis in long)
+    return long if expanded else sorted(long, key=lambda axis: -operand.strides[axis])
 
 
 def _matmul(a: Operand, b: Operand) -> matmul_model.Matmul:
@@ -68,4 +92,5 @@ def _matmul(a: Operand, b: Operand) -> matmul_model.Matmul:
     n = b.shape[-1] if len(b.shape) > 1 else 1
     hf32 = a.dtype == torch.float32 and torch_npu.npu.matmul.allow_hf32
     slowdown = matmul_model.cube_slowdown(runtime.chip(), a.dtype.itemsize, hf32)
-    return matmul_model.Matmul(m, n, k, math.prod(batch), a.dtype.itemsize, slowdown)
+    sizes = m, n, k, math.prod(batch), a.dtype.itemsize
+    return matmul_model.Matmul(*sizes, slowdown, pitch(a), pitch(b))

@@ -19,6 +19,7 @@ _PASSES = {
     "erf": 37,
     "gelu_tanh": 14,
     "gelu_none": 42,
+    # These count for the derivatives. The operators themselves have fitted times.
     "softmax": 12,
     "log_softmax": 10,
     "native_layer_norm": 13,

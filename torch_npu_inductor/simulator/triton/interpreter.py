@@ -4,6 +4,7 @@ triton-ascend allows blocks of any size. Stock Triton's interpreter also mishand
 combines a reduction's elements one at a time in Python.
 """
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -12,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,14 +47,26 @@ _TYPES = {
 _TORCH_TYPES = {triton_type: dtype for dtype, triton_type in _TYPES.items()}
 
 
-def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> int:
-    """Runs every program of a `triton.jit` function on device memory.
+class Work(NamedTuple):
+    """What a run of a kernel did."""
 
-    Returns its floating-point work: elements, counted once for each pass over them.
-    """
-    _Builder.vector_elements = 0
+    element_passes: int
+    """Floating-point elements, counted once for each pass over them."""
+    moved: list[tuple[str, int]]
+    """The bytes read of an argument, or written. What is touched twice counts once."""
+
+
+def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> Work:
+    """Runs every program of a `triton.jit` function on device memory."""
+    _Builder.vector_elements, _Builder.traffic = 0, collections.Counter()
     _execute(kernel, grid, arguments, _Builder)
-    return _Builder.vector_elements
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Operand)}
+    moved: collections.Counter[tuple[str, str]] = collections.Counter()
+    for (direction, address), size in _Builder.traffic.items():
+        below = [name for name, tensor in tensors.items() if tensor.address <= address]
+        moved[max(below or tensors, key=lambda name: tensors[name].address), direction] += size
+    once = [(name, min(size, tensors[name].bytes)) for (name, _), size in moved.items()]
+    return Work(_Builder.vector_elements, once)
 
 
 def rehearse(kernel: Any, arguments: dict[str, Any]) -> None:
@@ -135,6 +148,8 @@ class _Builder(interpreter.InterpreterBuilder):
     """Converts and computes bf16 by value, and refuses addresses outside device memory."""
 
     vector_elements = 0
+    traffic: collections.Counter[tuple[str, int]]
+    """Bytes, by direction and by the lowest address of an access."""
 
     def cast_impl(self, source: Any, target: Any) -> Any:
         _charge("cast", source)
@@ -181,12 +196,18 @@ class _Builder(interpreter.InterpreterBuilder):
         return _from_torch(_to_torch(operand).erf())
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
-        _check_addresses(pointers, mask)
+        _access("read", pointers, mask)
         return super().create_masked_load(pointers, mask, *rest)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        _check_addresses(pointers, mask)
+        _access("write", pointers, mask)
         return super().create_masked_store(pointers, value, mask, *rest)
+
+    def create_atomic_rmw(
+        self, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any
+    ) -> Any:
+        _access("write", pointers, mask)
+        return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
 
 
 class _BuilderWithoutMemory(_Builder):
@@ -201,7 +222,8 @@ class _BuilderWithoutMemory(_Builder):
         return value
 
 
-def _check_addresses(pointers: Any, mask: Any) -> None:
+def _access(direction: str, pointers: Any, mask: Any) -> None:
+    """Checks a load or a store, and counts its bytes."""
     used = pointers.data if mask.data.all() else pointers.data[mask.data]
     if used.size == 0:
         return
@@ -212,6 +234,8 @@ def _check_addresses(pointers: Any, mask: Any) -> None:
     )
     if last >= base.value + size.value:
         raise IndexError(f"addresses {first:#x} to {last:#x} are not in one device allocation")
+    itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    _Builder.traffic[direction, first] += min(used.size * itemsize, last + itemsize - first)
 
 
 def _combine(ops: Any, inputs: Any, left: list[Any], right: list[Any]) -> list[Any]:

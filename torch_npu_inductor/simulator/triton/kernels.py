@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_npu_inductor.compat import dispatcher, triton_backend
 from torch_npu_inductor.simulator import tasks
-from torch_npu_inductor.simulator.clock import operator_clock
+from torch_npu_inductor.simulator.clock import operator_clock, vector_model
 from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.triton import interpreter as triton_interpreter
 
@@ -30,7 +30,7 @@ class InterpretedKernel:
     def __init__(self, function: Any, tiling: Tiling, options: dict[str, Any]) -> None:
         self.fn, self._tiling = function, tiling
         self.inductor_meta, self.triton_meta = options["inductor_meta"], options["triton_meta"]
-        self._work: dict[tuple[int, ...], int] = {}  # Only a run tells how much arithmetic it is.
+        self._work: dict[tuple[int, ...], triton_interpreter.Work] = {}  # Only a run tells.
 
     def set_compile_info(self, *args: Any) -> None:
         """Inductor's compile metrics have nothing to record."""
@@ -59,7 +59,6 @@ class InterpretedKernel:
         device = next(find(given, Tensor)).device.index
         arguments = replace(given, Tensor, Operand.of)
         blocks, grid = self._tiling(arguments)
-        ranges = [(operand.address, operand.bytes) for operand in find(arguments, Operand)]
 
         sizes = tuple(value for value in arguments.values() if isinstance(value, int))
         # Integers may be indices that later work depends on, so they are always computed.
@@ -68,11 +67,13 @@ class InterpretedKernel:
         def body(run: tasks.Run) -> float:
             if not (run.timing_only and skippable and sizes in self._work):
                 self._work[sizes] = triton_interpreter.run(self.fn, grid, blocks | arguments)
-            return operator_clock.streaming_ns(
-                run.device, ranges, vector_elements=self._work[sizes]
-            )
+            element_passes, moved = self._work[sizes]
+            ranges = [(arguments[name].address, size) for name, size in moved]
+            job = vector_model.elementwise([size for _, size in moved], element_passes)
+            return operator_clock.vector_ns(run.device, ranges, job)
 
-        tasks.launch(self.inductor_meta.get("kernel_name", self.fn.__name__), device, body, stream)
+        kernel_name = self.inductor_meta.get("kernel_name", self.fn.__name__)
+        tasks.launch(kernel_name, device, body, stream, call=(arguments, None))
 
 
 @tasks.hidden_from_dynamo

@@ -1,0 +1,165 @@
+"""Fits the launch rule and the vendor's operators to published profiler times.
+
+It prints the error on the rows that were set aside. docs/clock.md describes the tables.
+"""
+
+import argparse
+import collections
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import vendor_times
+
+from torch_npu_inductor.simulator.clock import fitted, matmul_model, vector_model
+from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
+from torch_npu_inductor.simulator.clock.launch import Launch
+
+TARGETS = {"float": 0.12, "replayed": None, "int8": 0.20, "grouped": None, "vector": 0.25}
+TABLES = ("LAUNCH", "MATMUL", "VECTOR", "OPERATORS")
+# Where each search starts, so that no fit depends on the last.
+START = {
+    "LAUNCH": {"cube_core_ns": 100, "vector_core_ns": 20, "mixed_ns": 2000},
+    "MATMUL": {
+        "l2_bytes_per_cycle": 110,
+        "overlap": 2,
+        "step_cycles": 400,
+        "misalignment": 0.4,
+        "scaling_passes": 5,
+    },
+    "VECTOR": {"latency_ns": 700, "bytes_per_cycle": 50, "overlap": 3},
+}
+OVERHEAD = {"setup_ns": 1500, "core_ns": 50, "row_ns": 50, "passes": 10}
+# This SoC's profiles reach its nominal peak, and are alone in being slow below 8 rows.
+SOCS = {"Ascend910B4-1": {"cube_efficiency": 0.95, "few_rows_slowdown": 1.5}}
+# HBM is as fast as on the kernels' clock. The cube is as efficient as in the long replays, which
+# show the vendor at its best: the kernels' clock does not slow under load either.
+GIVEN = {
+    2201: {("MATMUL", "hbm_efficiency"): 0.79, ("MATMUL", "cube_efficiency"): 0.876},
+    # No profile of float matmuls is published. These come from pto-kernels-plots' host times.
+    3510: {("MATMUL", "hbm_efficiency"): 0.98, ("MATMUL", "cube_efficiency"): 0.999},
+}
+# A source weighs as the root of its rows, up to this many, so that none outvotes the others.
+MOST_VOTES = 36
+PULL_TO_START = 0.03
+
+
+class Times:
+    """The model's times for many rows, worked out a chip and a model at a time."""
+
+    def __init__(self, rows):
+        self.measured_ns = np.array([row.time_us * 1e3 for row in rows])
+        groups = collections.defaultdict(list)
+        for index, row in enumerate(rows):
+            groups[row.chip, row.kind if row.family == "vector" else None].append(index)
+        self._groups = []
+        for (chip, kind), indices in groups.items():
+            works = [rows[index].work for index in indices]
+            missed = np.array([rows[index].missed_bytes for index in indices])
+            work = type(works[0])(*np.array(works, float).T)
+            self._groups.append((chip, kind, indices, work, missed))
+
+    def errors(self, constants):
+        """The logarithm of each simulated time over the measured one."""
+        launch, rates = Launch(**constants["LAUNCH"]), vector_model.Rates(**constants["VECTOR"])
+        times = np.empty_like(self.measured_ns)
+        for chip, kind, indices, work, missed in self._groups:
+            own = constants["SOCS"].get(chip.name, {})
+            fit = matmul_model.Coefficients(**constants["MATMUL"] | own)
+            if kind is None:
+                times[indices] = matmul_model.time_ns(work, missed, chip, fit, launch)
+                continue
+            overhead = vector_model.Overhead(**constants["OPERATORS"].get(kind, {}))
+            hbm_ns = missed / (chip.hbm_gb_s * fit.hbm_efficiency)
+            times[indices] = vector_model.time_ns(work, overhead, hbm_ns, chip, rates, launch)
+        return np.log(times / self.measured_ns)
+
+
+def given_constants(folder, arch):
+    """Those that are not searched for. The empty kernel gives two of the launch's."""
+    empty = vendor_times.table(folder, "empty_kernel.csv")
+    blocks, times_us = ([float(row[name]) for row in empty] for name in ("blocks", "time_us"))
+    core_us, fixed_us = np.polyfit(blocks, times_us, 1)
+    given = GIVEN[arch] | {("LAUNCH", "fixed_ns"): fixed_us * 1e3}
+    return given | ({("LAUNCH", "vector_core_ns"): core_us * 1e3} if arch == 2201 else {})
+
+
+def fit(rows, given):
+    """The constants of one architecture, from its rows that are not set aside."""
+    rows = [row for row in rows if not row.set_aside]
+    start = {(table, name): value for table in START for name, value in START[table].items()}
+    for row in rows:
+        if row.family == "vector" and row.kind != "elementwise":
+            names = [name for name in OVERHEAD if row.work.rows or name != "row_ns"]
+            start |= {("OPERATORS", row.kind, name): OVERHEAD[name] for name in names}
+        start |= {("SOCS", row.chip.name, n): v for n, v in SOCS.get(row.chip.name, {}).items()}
+    start = {path: value for path, value in start.items() if path not in given}
+    counts = collections.Counter((row.table, row.kind) for row in rows)
+    sizes = np.array([counts[row.table, row.kind] for row in rows])
+    times = Times(rows)
+
+    def nested(values, digits=17):
+        constants = {table: {} for table in (*TABLES, "SOCS")}
+        for (*tables, name), value in (given | dict(zip(start, values, strict=True))).items():
+            place = constants
+            for table in tables:
+                place = place.setdefault(table, {})
+            place[name] = float(f"{value:.{digits}g}")
+        # The vendor's matmul gets no fixed cost of its own, which our kernels would not pay.
+        constants["MATMUL"]["latency_ns"] = constants["VECTOR"]["latency_ns"]
+        return constants
+
+    weights = np.minimum(sizes, MOST_VOTES) ** 0.5 / sizes
+    named = {" ".join(path): value for path, value in start.items()}
+    values = fit_constants(lambda x: times.errors(nested(x)), named, weights, PULL_TO_START)
+    return nested(values, 3)
+
+
+def report(rows, constants):
+    errors = np.expm1(Times(rows).errors(constants))
+    aside = np.array([row.set_aside for row in rows])
+    for family, target in TARGETS.items():
+        chosen = np.array([row.family == family for row in rows])
+        if not chosen.any():
+            continue
+        goal = f" (target {target:.0%})" if target else ""
+        print(f"  {family}, set aside: {summary(errors[chosen & aside])}{goal}")
+        print(f"    fitted: {summary(errors[chosen & ~aside])}")
+        for table in sorted({row.table for row in rows if row.family == family}):
+            there = chosen & np.array([row.table == table for row in rows])
+            print(f"    set aside, {table}: {summary(errors[there & aside])}")
+
+
+def write(fits):
+    lines = [f'"""{fitted.__doc__}"""\n']
+    for table in TABLES:
+        kind = "dict[str, dict[str, float]]" if table == "OPERATORS" else "dict[str, float]"
+        by_arch = {arch: constants[table] for arch, constants in fits.items()}
+        lines.append(f"{table}: dict[int, {kind}] = {by_arch}")
+    socs = {name: own for constants in fits.values() for name, own in constants["SOCS"].items()}
+    lines.append(f"SOCS: dict[str, dict[str, float]] = {socs}")
+    Path(fitted.__file__).write_text("\n".join(lines))
+    subprocess.run(["ruff", "format", "--quiet", fitted.__file__], check=True)
+    print(f"Wrote {fitted.__file__}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds the tables of published times")
+    parser.add_argument("--write", action="store_true", help="fit again, and keep the constants")
+    options = parser.parse_args()
+    everything, fits = vendor_times.read(options.folder), {}
+    for arch in fitted.LAUNCH:
+        rows = [row for row in everything if row.chip.arch.number == arch]
+        fits[arch] = {table: getattr(fitted, table)[arch] for table in TABLES}
+        fits[arch]["SOCS"] = fitted.SOCS
+        if options.write:
+            fits[arch] = fit(rows, given_constants(options.folder, arch))
+        print(f"{rows[0].chip.arch.name}, simulated against measured:")
+        report(rows, fits[arch])
+    if options.write:
+        write(fits)
+
+
+if __name__ == "__main__":
+    main()

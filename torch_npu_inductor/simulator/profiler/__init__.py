@@ -1,0 +1,1 @@
+"""torch_npu's profiler on the simulated device."""
