@@ -1,122 +1,129 @@
-"""Each example model with enable(), beside torch_npu alone with its matmuls on ATen.
+"""One step of each model, by `compare`: with torch_npu untouched, and with this package.
 
-Every run is a process of its own that runs the example unchanged. The fastest warm one counts.
-Name examples as arguments to run only those.
+Name models as arguments to run only those. Each runs in a process of its own.
 """
 
-import contextlib
-import io
-import json
-import os
-import resource
+import argparse
+import functools
+import multiprocessing
 import runpy
-import subprocess
-import sys
-import tempfile
-from operator import itemgetter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
+import transformers
+
+import torch_npu_inductor
+from torch_npu_inductor import installation
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
-MODELS = ["generate_text", "llama_bf16", "classify_image", "train_transformer"]
-WARM_RUNS = 3
-BUILT = "npu_kernels/*/kernel.so"
+MOST_SLOWDOWN = 1.02
+SMALL_QWEN3 = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+SMALL_QWEN3 |= {"num_key_value_heads": 2, "head_dim": 64}
+QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
+QWEN3_8B |= {"num_key_value_heads": 8, "head_dim": 128}
+CACHE_LENGTH = 128
 
 
-def watch(example, enabled):
-    """Runs the example, and prints what it cost as JSON."""
-    import torch
-    from torch._inductor import select_algorithm
-
-    import torch_npu_inductor
-    from torch_npu_inductor.cli import tables
-    from torch_npu_inductor.simulator import control
-
-    select_algorithm.PRINT_AUTOTUNE = False
-    if not enabled:
-        torch_npu_inductor.enable = lambda **_: None
-        compile_model = torch.compile
-
-        def keeping_matmuls(model, mode, **arguments):
-            # Coordinate descent would turn decode's matmuls into sums, and take them off ATen.
-            options = {
-                **torch._inductor.list_mode_options(mode),
-                "coordinate_descent_tuning": False,
-            }
-            return compile_model(model, options=options, **arguments)
-
-        torch.compile = keeping_matmuls
-    busy_us = []
-
-    @contextlib.contextmanager
-    def around_the_compiled_model(_):
-        before = control.counters(0)
-        yield
-        busy_us.append((control.counters(0) - before).busy_us)
-
-    tables.progress = around_the_compiled_model
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
-    compiles = torch._dynamo.utils.get_compilation_metrics()
-    results = torch_npu_inductor.report()
-    saved = torch.compiler.save_cache_artifacts()
-    figures = {
-        "matches": " match eager" in printed.getvalue(),
-        "compile_s": sum(metrics.duration_us or 0 for metrics in compiles) / 1e6,
-        "device_ms": sum(busy_us) / 1e3,
-        "device_mib": torch.npu.max_memory_allocated() / 2**20,
-        "kept": len(saved[1].artifacts.get("npu_kernel", ())) if saved else 0,
-        "host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
-        "matmuls": len(results),
-        "catlass": sum(result.backend == "catlass" for result in results),
-    }
-    print(json.dumps(figures))
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
-def run(example, enabled, cache):
-    done = subprocess.run(
-        [sys.executable, __file__, "--watch", example, str(int(enabled))],
-        # torch_npu alone cannot compile these models where CI is set.
-        env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "CI": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert figures["matches"], f"{example} differs from eager."
-    return figures
+def inference(model, *arguments, **options):
+    compiled = torch.compile(model.eval().to("npu"), mode="max-autotune")
+    return torch.no_grad()(lambda: compiled(*arguments, **options))
 
 
-def compare(example):
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        caches = {True: ours, False: theirs}
-        # In turn, so that a slow spell of the host falls on both.
-        colds, *warms = (
-            {enabled: run(example, enabled, cache) for enabled, cache in caches.items()}
-            for _ in range(1 + WARM_RUNS)
-        )
-        binaries = {
-            enabled: len(list(Path(cache).glob(BUILT))) for enabled, cache in caches.items()
-        }
-    found = {}
-    for enabled, cold in colds.items():
-        built = binaries[enabled]
-        warm = found[enabled] = min((each[enabled] for each in warms), key=itemgetter("compile_s"))
-        print(
-            f"{example:18} {'enable()' if enabled else 'ATen':9} {warm['device_ms']:9.2f} "
-            f"{cold['compile_s']:6.1f} {warm['compile_s']:6.1f} {built:5} {warm['kept']:4} "
-            f"{cold['device_mib']:7.0f} {warm['device_mib']:7.0f} {cold['host_mib']:7.0f} "
-            f"{warm['catlass']:4}/{warm['matmuls']}",
-            flush=True,
-        )
-    device, warm = (found[True][name] / found[False][name] for name in ("device_ms", "compile_s"))
-    print(f"{'':18} device time ×{device:.3f} (target below 1), warm compile ×{warm:.2f} (1.1)")
+def decode(sizes, batch):
+    """One token for each sequence, through one layer. A small vocabulary lets it show."""
+    config = transformers.Qwen3Config(vocab_size=1024, num_hidden_layers=1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    cache = transformers.StaticCache(config, max_cache_len=CACHE_LENGTH)
+    tokens = torch.randint(config.vocab_size, (batch, 1)).to("npu")
+    with torch.no_grad():
+        model.to("npu")(tokens, past_key_values=cache)  # It allocates the cache.
+    return inference(model, tokens, past_key_values=cache)
+
+
+def generate_text():
+    script = example("generate_text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(script["MODEL"])
+    prompt = tokenizer(script["PROMPTS"][0], return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        script["MODEL"], attn_implementation="eager"
+    ).to("npu")
+    torch_npu_inductor.enable(dynamic_m=[64])
+    model.forward = torch.compile(model.forward, mode="max-autotune-no-cudagraphs", dynamic=True)
+    return lambda: script["generate"](model, [prompt])
+
+
+def llama_bf16():
+    script = example("llama_bf16")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(script["MODEL"])
+    tokens = tokenizer(script["PROMPT"], return_tensors="pt").input_ids.to("npu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(script["MODEL"], dtype=torch.bfloat16)
+    return inference(model, tokens, use_cache=False)
+
+
+def classify_image():
+    script = example("classify_image")
+    model = transformers.AutoModelForImageClassification.from_pretrained(script["MODEL"])
+    return inference(model.half(), script["picture"]().half().to("npu"))
+
+
+def train_transformer():
+    config = example("train_transformer")["CONFIG"]
+    model = torch.compile(transformers.LlamaForCausalLM(config).to("npu"), mode="max-autotune")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    tokens = torch.randint(config.vocab_size, (4, 32)).to("npu")
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast("npu", torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+STEPS = {
+    **{
+        f"{name}_decode_{batch}": functools.partial(decode, sizes, batch)
+        for name, sizes in {"small_qwen3": SMALL_QWEN3, "qwen3_8b_layer": QWEN3_8B}.items()
+        for batch in (1, 8)
+    },
+    **{step.__name__: step for step in (generate_text, llama_bf16, classify_image)},
+    "train_transformer": train_transformer,
+}
+
+
+def measure(name):
+    torch.manual_seed(0)
+    # The simulator gives every step the same time.
+    steps = 1 if installation.is_simulated() else 10
+    return torch_npu_inductor.compare(STEPS[name](), steps=steps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(STEPS))
+    parser.add_argument("--kernels", action="store_true", help="print each comparison too")
+    options = parser.parse_args()
+    if unknown := set(options.models) - STEPS.keys():
+        parser.error(f"there is no model {unknown.pop()}; choose from {', '.join(STEPS)}")
+    unit = "simulated µs" if installation.is_simulated() else "µs"
+    print(f"Device time of one step, in {unit}. The target is at most ×{MOST_SLOWDOWN}.")
+    print(f"{'':24}{'torch_npu':>11}{'with ours':>11}{'':8}{'untuned calls':>15}")
+    for name in options.models or STEPS:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found = process.submit(measure, name).result()
+        ratio, untuned = found.tuned_us / found.baseline_us, sum(x.calls for x in found.untuned)
+        times = f"{found.baseline_us:11,.1f}{found.tuned_us:11,.1f}  ×{ratio:.3f}"
+        print(f"{name:24}{times}{untuned:15g}{'  MISSED' * (ratio > MOST_SLOWDOWN)}", flush=True)
+        if options.kernels:
+            print(found, end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--watch"]:
-        watch(sys.argv[2], sys.argv[3] == "1")
-    else:
-        print("Simulated device ms of a warm run; compile s; binaries (targets 80, 24); peak MiB")
-        print(f"{'':28} device ms   cold   warm built kept dev cold    warm    host CATLASS")
-        for name in sys.argv[1:] or MODELS:
-            compare(name)
+    main()

@@ -1,4 +1,4 @@
-"""Compiles a pretrained sentence encoder on `npu` in fp16, and checks it against the CPU."""
+"""Compiles a sentence encoder on `npu` in fp16, checks it, and times it against torch_npu."""
 
 import sys
 
@@ -47,6 +47,9 @@ def main() -> int:
         f"The embeddings {'match' if matches else 'DIFFER from'} eager on the CPU: "
         f"the largest difference is {difference:.1e}, and {TOLERANCE:.0e} is allowed."
     )
+    with progress("Comparing with torch_npu alone"):
+        comparison = torch_npu_inductor.compare(lambda: embed(compiled, tokens))
+    print(comparison)
     return 0 if matches else 1
 
 

@@ -15,14 +15,17 @@ from torch_npu_inductor.settings import Settings
 
 if TYPE_CHECKING:
     from torch_npu_inductor import device
+    from torch_npu_inductor.comparison import Comparison, compare
     from torch_npu_inductor.inductor.benchmarking import NPUDeviceBenchmarkMixin
 
 __all__ = [
     "Candidate",
+    "Comparison",
     "Error",
     "NPUDeviceBenchmarkMixin",
     "Settings",
     "TuningResult",
+    "compare",
     "device",
     "disable",
     "enable",
@@ -46,6 +49,8 @@ def disable() -> None:
 def __getattr__(name: str) -> Any:
     if name == "device":
         return importlib.import_module(f"{__name__}.device")
+    if name in ("compare", "Comparison"):
+        return getattr(importlib.import_module(f"{__name__}.comparison"), name)
     if name == "NPUDeviceBenchmarkMixin":
         return importlib.import_module(f"{__name__}.inductor.benchmarking").NPUDeviceBenchmarkMixin
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -47,6 +47,10 @@ def disable() -> None:
             workers.stop_workers()
 
 
+def is_enabled() -> bool:
+    return _undo is not None
+
+
 def declared() -> tuple[Patch, ...]:
     from torch_npu_inductor.patches import table  # Inductor takes seconds to import.
 

@@ -1,0 +1,57 @@
+"""Draws the two steps of a comparison side by side."""
+
+import os
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from torch_npu_inductor.comparison.result import BASELINE, TUNED, Comparison, KernelTime, shortened
+from torch_npu_inductor.errors import BadSetting
+
+_COLOURS = {
+    "vendor matmul": "#d55e00",
+    "CATLASS": "#0072b2",
+    "Triton": "#009e73",
+    "other": "#999999",
+}
+_BARS = 12
+
+
+def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
+    figure = Figure(figsize=(12, 6.5), dpi=110, layout="constrained")
+    figure.suptitle(comparison.verdict)
+    panels = figure.subplot_mosaic([["both", "both"], [BASELINE, TUNED]], height_ratios=(1, 5))
+    panels[TUNED].sharex(panels[BASELINE])
+    for name, kernels in {BASELINE: comparison.baseline_kernels, TUNED: comparison.kernels}.items():
+        start = 0.0
+        for kind, colour in _COLOURS.items():
+            time_us = sum(kernel.time_us for kernel in kernels if kernel.kind == kind)
+            panels["both"].barh(name, time_us, left=start, color=colour)
+            start += time_us
+        _draw_kernels(panels[name], kernels)
+        panels[name].set_title(name, loc="left", fontsize=11)
+    panels["both"].invert_yaxis()
+    for axes in panels.values():
+        axes.set_xlabel(f"{comparison.unit} in one step")
+        axes.spines[["top", "right"]].set_visible(False)
+    handles = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        raise BadSetting(f"Cannot draw to {path}: {error}. Name a file such as step.png.") from None
+
+
+def _draw_kernels(axes: Axes, kernels: tuple[KernelTime, ...]) -> None:
+    bars, rest = list(kernels[:_BARS]), kernels[_BARS:]
+    if rest:
+        calls, time_us = sum(x.calls for x in rest), sum(x.time_us for x in rest)
+        bars.append(KernelTime(f"{len(rest)} more", calls, time_us))
+    for row, kernel in enumerate(bars):
+        axes.barh(row, kernel.time_us, 0.4, color=_COLOURS[kernel.kind])
+        label = f" {shortened(kernel.name)}, {kernel.calls:g} ×"
+        axes.text(0, row - 0.22, label, fontsize=8, va="bottom", parse_math=False)
+    axes.set(ylim=(_BARS + 0.5, -0.9), yticks=[])
