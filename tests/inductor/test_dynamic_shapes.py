@@ -76,7 +76,7 @@ def test_a_size_that_depends_on_data():
     assert run.results[0].backend == "catlass"
 
 
-def test_a_fused_epilogue_follows_a_dynamic_m():
+def test_a_fused_epilogue_follows_a_dynamic_m(fusion_pays):
     def block(x, w, bias):
         return torch.nn.functional.gelu(torch.nn.functional.linear(x, w, bias)) + x
 

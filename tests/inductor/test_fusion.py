@@ -12,6 +12,7 @@ from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.bench import LocalBench
 
 N = 40
+pytestmark = pytest.mark.usefixtures("fusion_pays")
 
 
 def operands(dtype=torch.float16):

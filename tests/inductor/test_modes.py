@@ -36,7 +36,7 @@ def path(tmp_path):
     return tmp_path / "tuning.json"
 
 
-def test_record_then_tune_offline_then_run_strictly(path, monkeypatch):
+def test_record_then_tune_offline_then_run_strictly(path, monkeypatch, fusion_pays):
     torch_npu_inductor.enable(mode="record", tuning_file=path)
     without_measuring(run_gate).assert_ran_aten("record mode measures nothing")
     recorded = TuningFile(path).entries()

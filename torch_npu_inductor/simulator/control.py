@@ -41,11 +41,13 @@ class Faults:
     seed: int = 0
     queue_lag: bool = False
     """Operators linger in torch_npu's task queue, so a launch that skips it overtakes them."""
+    slow: str | None = None
+    """The task takes `slow_factor` times as long."""
 
     def __post_init__(self) -> None:
-        texts = self.crash, self.hang, self.error
+        texts = self.crash, self.hang, self.error, self.slow
         if not all(text is None or isinstance(text, str) for text in texts):
-            raise ValueError("crash, hang and error must be texts")
+            raise ValueError("crash, hang, error and slow must be texts")
         if not (0 <= self.jitter < 1 and 0 <= self.slow_share <= 1 and self.slow_factor >= 1):
             raise ValueError("jitter and slow_share must be from 0 to 1, and slow_factor 1 or more")
         if not all(isinstance(n, int) and n >= 0 for n in (self.memory_bytes or 0, self.seed)):
@@ -80,7 +82,7 @@ class Counters:
 
 class _NativeFaults(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_char_p) for name in ("crash", "hang", "error")),
+        *((name, ctypes.c_char_p) for name in ("crash", "hang", "error", "slow")),
         ("memory_bytes", ctypes.c_int64),
         *((name, ctypes.c_double) for name in ("jitter", "slow_share", "slow_factor")),
         ("seed", ctypes.c_uint64),
@@ -145,7 +147,7 @@ def apply_environment() -> None:
         ) from None
     asked = _parse_faults(fields, FAULTS_VARIABLE)
     _drain_task_queues()
-    texts = (asked.crash, asked.hang, asked.error)
+    texts = (asked.crash, asked.hang, asked.error, asked.slow)
     native = _NativeFaults(
         *(None if text is None else text.encode() for text in texts),
         -1 if asked.memory_bytes is None else asked.memory_bytes,

@@ -30,9 +30,9 @@ using namespace npu_sim;
 void npuSimSetFaults(const NpuSimFaults* asked) {
   RunEverything();
   Lock lock(TheMachine().mutex);
-  TheMachine().faults = {
-      Text(asked->crash), Text(asked->hang), Text(asked->error), asked->memory_bytes,
-      asked->jitter,      asked->slow_share, asked->slow_factor, std::mt19937_64(asked->seed)};
+  TheMachine().faults = {Text(asked->crash), Text(asked->hang),   Text(asked->error),
+                         Text(asked->slow),  asked->memory_bytes, asked->jitter,
+                         asked->slow_share,  asked->slow_factor,  std::mt19937_64(asked->seed)};
 }
 
 void npuSimSetTimingOnly(bool timing_only) {

@@ -56,6 +56,7 @@ struct NpuSimFaults {
   const char* crash;
   const char* hang;
   const char* error;
+  const char* slow;
   int64_t memory_bytes;  // Negative for no cap.
   double jitter;
   double slow_share;

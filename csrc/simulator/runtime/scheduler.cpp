@@ -97,7 +97,8 @@ void Execute(Stream& stream, const Item& item, Lock& lock) {
 
   if (!succeeded) device.error = task.name + " failed: " + run.error;
   // A task takes the whole chip, so tasks of different streams do not overlap.
-  const int64_t duration = AddNoise(run.duration_ns);
+  const double slowdown = Aims(machine.faults.slow, task) ? machine.faults.slow_factor : 1;
+  const int64_t duration = AddNoise(run.duration_ns * slowdown);
   const int64_t start =
       std::max({stream.finished_ns + stream.gap_ns, item.submitted_ns, device.free_at_ns});
   device.free_at_ns = stream.finished_ns = start + duration;

@@ -120,7 +120,7 @@ struct Allocation {
 constexpr int32_t kPinnedHost = -1;
 
 struct Faults {
-  std::optional<std::string> crash, hang, error;
+  std::optional<std::string> crash, hang, error, slow;
   int64_t memory_bytes = -1;
   double jitter = 0, slow_share = 0, slow_factor = 1;
   std::mt19937_64 random;

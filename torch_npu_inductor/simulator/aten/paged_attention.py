@@ -101,7 +101,7 @@ def _attend(call: VendorCall) -> tuple[Tensor, Tensor]:
                 _rows(results, sequence.batch, sequence.queries).copy_(_attention(given, sequence))
         return operator_clock.streaming_ns(run.device, ranges, flops, dtype)
 
-    tasks.launch(call.name, call.device, body)
+    tasks.launch(call.name, call.device, body, call=(kept, target))
     return out, statistics
 
 

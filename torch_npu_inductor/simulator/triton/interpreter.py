@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from triton.runtime import interpreter
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.simulator import runtime
 from torch_npu_inductor.simulator.clock import vector_work
+from torch_npu_inductor.simulator.clock.triton_work import Work
 from torch_npu_inductor.simulator.operands import Operand
 
 if not hasattr(interpreter, "_LangPatchScope"):
@@ -47,26 +48,11 @@ _TYPES = {
 _TORCH_TYPES = {triton_type: dtype for dtype, triton_type in _TYPES.items()}
 
 
-class Work(NamedTuple):
-    """What a run of a kernel did."""
-
-    element_passes: int
-    """Floating-point elements, counted once for each pass over them."""
-    moved: list[tuple[str, int]]
-    """The bytes read of an argument, or written. What is touched twice counts once."""
-
-
 def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> Work:
     """Runs every program of a `triton.jit` function on device memory."""
     _Builder.vector_elements, _Builder.traffic = 0, collections.Counter()
     _execute(kernel, grid, arguments, _Builder)
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Operand)}
-    moved: collections.Counter[tuple[str, str]] = collections.Counter()
-    for (direction, address), size in _Builder.traffic.items():
-        below = [name for name, tensor in tensors.items() if tensor.address <= address]
-        moved[max(below or tensors, key=lambda name: tensors[name].address), direction] += size
-    once = [(name, min(size, tensors[name].bytes)) for (name, _), size in moved.items()]
-    return Work(_Builder.vector_elements, once)
+    return Work.of(_Builder.vector_elements, _Builder.traffic, arguments)
 
 
 def rehearse(kernel: Any, arguments: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_npu_inductor.compat import dispatcher, triton_backend
 from torch_npu_inductor.simulator import tasks
-from torch_npu_inductor.simulator.clock import operator_clock, vector_model
+from torch_npu_inductor.simulator.clock.triton_work import Work
 from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.triton import interpreter as triton_interpreter
 
@@ -30,7 +30,7 @@ class InterpretedKernel:
     def __init__(self, function: Any, tiling: Tiling, options: dict[str, Any]) -> None:
         self.fn, self._tiling = function, tiling
         self.inductor_meta, self.triton_meta = options["inductor_meta"], options["triton_meta"]
-        self._work: dict[tuple[int, ...], triton_interpreter.Work] = {}  # Only a run tells.
+        self._work: dict[tuple[int, ...], Work] = {}  # Only a run tells.
 
     def set_compile_info(self, *args: Any) -> None:
         """Inductor's compile metrics have nothing to record."""
@@ -67,10 +67,7 @@ class InterpretedKernel:
         def body(run: tasks.Run) -> float:
             if not (run.timing_only and skippable and sizes in self._work):
                 self._work[sizes] = triton_interpreter.run(self.fn, grid, blocks | arguments)
-            element_passes, moved = self._work[sizes]
-            ranges = [(arguments[name].address, size) for name, size in moved]
-            job = vector_model.elementwise([size for _, size in moved], element_passes)
-            return operator_clock.vector_ns(run.device, ranges, job)
+            return self._work[sizes].time_ns(run.device, arguments)
 
         kernel_name = self.inductor_meta.get("kernel_name", self.fn.__name__)
         tasks.launch(kernel_name, device, body, stream, call=(arguments, None))
@@ -99,13 +96,11 @@ def launch_by_hand(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: A
         p.name: value if p.is_constexpr else replace(value, Tensor, Operand.of)
         for p, value in zip(kernel.params, bound.arguments.values(), strict=True)
     }
-    ranges = [(operand.address, operand.bytes) for operand in find(arguments, Operand)]
 
     def body(run: tasks.Run) -> float:
-        work = triton_interpreter.run(kernel, programs, arguments)
-        return operator_clock.streaming_ns(run.device, ranges, vector_elements=work)
+        return triton_interpreter.run(kernel, programs, arguments).time_ns(run.device, arguments)
 
-    tasks.launch(name, device, body)
+    tasks.launch(name, device, body, call=(arguments, None))
 
 
 def with_large_blocks(
