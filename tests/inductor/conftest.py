@@ -17,5 +17,6 @@ def enabled():
 @pytest.fixture
 def fusion_pays():
     """A small epilogue is quicker alone than fused, since a mixed kernel is slow to start."""
-    with contextlib.nullcontext() if on_a_card.IS_CARD else control.faults(slow="triton"):
+    slow_epilogues = control.faults(slow="triton|aten::gelu")
+    with contextlib.nullcontext() if on_a_card.IS_CARD else slow_epilogues:
         yield

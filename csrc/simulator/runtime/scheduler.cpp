@@ -49,7 +49,12 @@ class Turn {
 };
 
 bool Aims(const std::optional<std::string>& fault, const Task& task) {
-  return fault && task.name.find(*fault) != std::string::npos;
+  for (size_t from = 0; fault && from <= fault->size();) {
+    const size_t end = std::min(fault->find('|', from), fault->size());
+    if (task.name.find(fault->data() + from, 0, end - from) != std::string::npos) return true;
+    from = end + 1;
+  }
+  return false;
 }
 
 [[noreturn]] void Crash() {
