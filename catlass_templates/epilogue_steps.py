@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, field
+from typing import cast
 
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.problem import DType, Problem
@@ -132,7 +133,7 @@ class Program:
             dtype = self.problem.extras[index].dtype
             self._step("Extra", dtype.cpp_name, index, to, self._staged(dtype))
         elif node.op == "cast":
-            self._step("Round", DType(node.value).cpp_name, to, *sources)
+            self._step("Round", DType(cast(str, node.value)).cpp_name, to, *sources)
         else:
             scalar = f"s, {self._constant(node.args[1])}" if with_scalar else ""
             self._step(f"Apply<{_OPERATIONS[node.op][0]}{scalar}>::On", to, *sources)

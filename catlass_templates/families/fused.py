@@ -88,7 +88,7 @@ class FusedTemplate(Template):
         self, fields: dict[str, Any], problem: Problem, chip: Chip
     ) -> FusedConfig | None:
         matmul = MatmulConfig.from_dict(fields)
-        return matmul and FusedConfig(matmul)
+        return FusedConfig(matmul) if matmul else None
 
 
 def unfused(problem: Problem) -> Problem:

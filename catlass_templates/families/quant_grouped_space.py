@@ -32,7 +32,7 @@ class QuantGroupedTemplate(Template):
         self, fields: dict[str, Any], problem: Problem, chip: Chip
     ) -> QuantGroupedConfig | None:
         tiling = MatmulConfig.from_dict(fields)
-        return tiling and QuantGroupedConfig.of(tiling, problem)
+        return QuantGroupedConfig.of(tiling, problem) if tiling else None
 
 
 def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:

@@ -51,8 +51,9 @@ def test_an_empty_k_gives_the_bias():
 
 
 def test_no_rows():
+    # Inductor drops a product that is empty, so only the code shows that nothing was launched.
     run = compile_and_check(torch.mm, seeded(0, K), seeded(K, N))
-    assert all(result.backend == "aten" and result.reason for result in run.results)
+    assert run.results == [] and not run.launched and "npu_inductor.matmul" not in run.code
 
 
 def test_rows_as_wide_as_a_vocabulary():

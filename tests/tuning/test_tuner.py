@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ from catlass_templates import DType, KernelConfig, Problem, Template
 from torch_npu_inductor.runtime.build_failures import KernelWarning
 from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.simulator import control
+from torch_npu_inductor.tuning import switches
+from torch_npu_inductor.tuning.choices import VendorChoice
 from torch_npu_inductor.tuning.measure import workers
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
 from torch_npu_inductor.tuning.offer import Offer
@@ -213,6 +216,56 @@ def test_under_the_mask_2_3_workers_get_2_and_3():
         ASCEND_RT_VISIBLE_DEVICES="2,3",
         TORCHINDUCTOR_AUTOTUNE_IN_SUBPROC=1,
         TORCHINDUCTOR_AUTOTUNE_MULTI_DEVICE=1,
+        TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED=5,
     )
     assert done.stdout.split() == ["ASCEND_RT_VISIBLE_DEVICES=2", "ASCEND_RT_VISIBLE_DEVICES=3"]
     assert "SubProcess AUTOTUNE" in done.stderr
+
+
+@pytest.mark.simulator
+def test_by_default_only_a_users_template_runs_in_a_worker_and_may_crash_or_loop(register):
+    by_default = dataclasses.replace(switches.isolation(), seconds=10)
+    workers.stop_workers()
+    assert tune(isolation=by_default).result.backend == "catlass"
+    assert not workers._workers
+
+    register("crasher")
+    register("sleeper")
+    with control.faults(crash="crasher", hang="sleeper"), pytest.warns(KernelWarning):
+        decision = tune(isolation=by_default)
+    assert "crashed" in by_name(decision)["crasher"].rejected
+    assert "did not finish" in by_name(decision)["sleeper"].rejected
+    assert decision.result.backend == "catlass"
+
+
+@pytest.mark.parametrize("step", ["admit", "sample", "release", "close"])
+def test_a_worker_may_die_at_any_step(step, monkeypatch):
+    ask, killed = workers.Worker.ask, []
+
+    def kill_first(worker, request, seconds):
+        if request.method == step and not killed:
+            killed.append(worker.process.kill() or worker.process.wait())
+        return ask(worker, request, seconds)
+
+    monkeypatch.setattr(workers.Worker, "ask", kill_first)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelWarning)
+        decision = tune(isolation=Isolation())
+    assert killed and decision.result.backend == "catlass"
+    assert decision.lasting == (step in ("release", "close"))
+
+
+class OutOfHostMemory(VendorChoice):
+    backend = "triton"
+
+    def __reduce__(self):
+        return bytes, (2**62,)  # The worker meets a MemoryError as it reads the request.
+
+
+def test_a_python_error_in_a_worker_is_not_stored_as_a_crash(tmp_path):
+    settings = Settings(1, tuning_file=tmp_path / "tuning.json")
+    tuner = Tuner(settings, DiskCache(tmp_path / "cache"), Isolation())
+    with pytest.warns(KernelWarning, match="greedy.*its worker ended with exit status 1"):
+        decision = tuner.tune(PROBLEM, "npu:0", Offer(False, others=(OutOfHostMemory("greedy"),)))
+    assert decision.result.backend == "catlass"
+    assert not list(tmp_path.iterdir())

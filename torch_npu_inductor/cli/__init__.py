@@ -9,6 +9,7 @@ from torch_npu_inductor.cli.doctor import doctor
 from torch_npu_inductor.cli.explain import explain
 from torch_npu_inductor.cli.merge import merge
 from torch_npu_inductor.cli.new import new
+from torch_npu_inductor.cli.refresh import refresh
 from torch_npu_inductor.cli.selftest import selftest
 from torch_npu_inductor.cli.trace import trace
 from torch_npu_inductor.cli.tune import tune
@@ -25,6 +26,7 @@ app.command()(doctor)
 app.command()(tune)
 app.command()(explain)
 app.command()(merge)
+app.command()(refresh)
 app.command()(new)
 app.command()(check)
 app.command()(trace)

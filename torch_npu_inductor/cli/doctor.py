@@ -135,10 +135,10 @@ def _headers() -> str:
 def _patches() -> str:
     import torch_npu_inductor
     from torch_npu_inductor import patches
+    from torch_npu_inductor.compat.inductor import load_npu_backend
     from torch_npu_inductor.device import DeviceManager
 
     DeviceManager("npu")  # torch_npu's backend cannot load without a device.
     torch_npu_inductor.enable()
-    import torch_npu._inductor  # noqa: F401  Loading it applies and checks the patches again.
-
+    load_npu_backend()  # That applies and checks the patches again.
     return f"all {len(patches.declared())} fit torch_npu's Inductor backend"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
-from torch._inductor import config, ir, lowering
+from torch._inductor import config, ir, lowering, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -55,6 +55,23 @@ def as_lowering(function: Any) -> Any:
     """Marks a node's target as one that `GraphLowering` calls as it is."""
     function._inductor_lowering_function = True
     return function
+
+
+def decompose_matmuls(module: torch.fx.GraphModule) -> None:
+    """Inside `cond` and its kin, a region keeps torch_npu's `matmul`, which nothing can lower."""
+
+    def replace(match: Any, *args: Any) -> None:
+        match.replace_by_example(torch.matmul, args)
+
+    if module.graph.find_nodes(op="call_function", target=aten.matmul.default):
+        patterns = pattern_matcher.PatternMatcherPass()
+        pattern = pattern_matcher.CallFunctionVarArgs(aten.matmul.default)
+        pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)  # type: ignore[arg-type]
+        patterns.apply(module)
+
+
+def load_npu_backend() -> None:
+    import torch_npu._inductor  # noqa: F401
 
 
 def bundles_graphs() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_npu_inductor.compat.inductor import ir, tree_leaves
+from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
 from torch_npu_inductor.inductor import graph_matmuls, plain_formats
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.lowering import report_if_never_lowered
@@ -13,6 +13,7 @@ from torch_npu_inductor.inductor.lowering import report_if_never_lowered
 
 def attach(graph: Any, module: fx.GraphModule) -> None:
     """Call it before `__init__`, which notes where each value is last used: fusion moves nodes."""
+    decompose_matmuls(module)
     graph.npu_inductor_fusions = Fusions.survey(module.graph)
     graph.run_node = functools.partial(_run_node, graph)
     graph.init_wrapper_code = functools.partial(_init_wrapper_code, graph)

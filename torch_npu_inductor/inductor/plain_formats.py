@@ -39,4 +39,6 @@ def _may_be_private(name: str, wrapper: Any) -> bool:
     node = graph.graph_inputs.get(name) or graph.name_to_buffer.get(name)
     if not isinstance(node, ir.TensorBox | ir.FallbackKernel | ir.MultiOutput):
         return False
-    return node.has_tensor_output() and len(node.get_size()) > 1 and node.get_device().type == "npu"
+    return (
+        node.has_tensor_output() and len(node.get_size()) > 1 and ir.get_device_type(node) == "npu"
+    )

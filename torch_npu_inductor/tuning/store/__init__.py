@@ -22,7 +22,7 @@ class Entry:
     valid_for: Platform = field(default_factory=dict)
     measurements: Measurements | None = None
 
-    def renewed(self, platform: Platform, measurements: Measurements) -> "Entry":
+    def renewed(self, platform: Platform, measurements: Measurements | None) -> "Entry":
         """Its successor, which goes on serving all that it served."""
         origin = {key: value for key, value in self.valid_for.items() if key == ORIGIN}
         return Entry(self.problem, {**platform, **origin}, measurements)
