@@ -64,8 +64,12 @@ class _Finder:
         return None
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "on", "yes")
+
+
 def enables_itself() -> bool:
-    return os.environ.get("NPU_INDUCTOR_ENABLE", "").strip().lower() in ("1", "true", "on", "yes")
+    return is_switched_on("NPU_INDUCTOR_ENABLE") or is_switched_on("NPU_INDUCTOR_EAGER")
 
 
 def _before_torch_npu_links() -> None:

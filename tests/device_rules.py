@@ -36,7 +36,7 @@ _FORBIDDEN = {
     CursorKind.CXX_TYPEID_EXPR: "run-time type information",
     CursorKind.LAMBDA_EXPR: "a lambda, which needs a qualifier of its own",
 }
-_ENTRY_POINTS = ("abi", "why_not", "uses_workspace", "workspace", "launch", "launch_tensors")
+_ENTRY_POINTS = ("abi", "why_not", "uses_workspace", "workspace", "launch", "prepare")
 
 
 def one_file(sources):

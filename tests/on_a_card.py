@@ -1,5 +1,6 @@
 """What lets the suite run unchanged where `npu` is a card."""
 
+import ctypes
 from collections import Counter
 
 import pytest
@@ -47,17 +48,19 @@ def count_launches(setattr=setattr):
     def counting_entry(kernel, name, result):
         entry, kernel_name = find(kernel, name, result), kernel.name
 
-        def launch(*arguments):
-            status = entry(*arguments)
+        @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # The task queue's thread calls it too.
+        def launch(call):
+            status = entry(ctypes.c_void_p(call))
             launched[kernel_name] += status == 0
             return status
 
-        return launch if name.startswith("npu_inductor_launch") else entry
+        return launch if name == "npu_inductor_launch" else entry
 
     graph = torch.npu.NPUGraph
     begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
 
     def counting_begin(self, *arguments, **options):
+        torch.npu.synchronize()
         self.launched_before = launched.copy()
         begin(self, *arguments, **options)
 

@@ -55,6 +55,12 @@ def is_simulated() -> bool:
     return choice == "on"
 
 
+def cache_folder() -> Path:
+    """Where the package's own libraries are built. Inductor's cache setting does not move it."""
+    root = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    return Path(root) / "torch_npu_inductor"
+
+
 def package_path(distribution: str, relative: str) -> Path:
     """A path inside an installed distribution, found without importing it."""
     try:

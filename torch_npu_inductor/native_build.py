@@ -97,7 +97,7 @@ def host_compiler() -> str:
             return path
     cause = f"CXX names {named!r}, which was not found" if named else "there is no g++ or clang++"
     raise SetupError(
-        f"The simulator needs a C++ compiler, but {cause}. "
+        f"The simulator and eager mode need a C++ compiler, but {cause}. "
         "Install one (`apt install g++`), or set CXX to its path."
     )
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from _torch_npu_inductor_hook import is_switched_on
 from torch_npu_inductor.errors import BadSetting
 
 Mode = Literal["tune", "record", "replay", "strict", "predict"]
@@ -32,6 +33,7 @@ class Settings:
     tuning_file: str | os.PathLike[str] | None = None
     share_tuning: bool = False
     verbose: bool = False
+    eager: bool = False
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, fix: str) -> None:
@@ -50,7 +52,7 @@ class Settings:
         )
         is_time = budget is None or (isinstance(budget, int | float) and budget > 0)
         require("time_budget_s", is_time, "Give seconds, above 0")
-        for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning", "verbose"):
+        for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning", "verbose", "eager"):
             require(name, isinstance(getattr(self, name), bool), "Give True or False")
         are_sizes = isinstance(sizes, Sequence) and all(map(_is_count, sizes))
         require("dynamic_m", are_sizes, "Give a list of sizes, such as [16, 512]")
@@ -95,5 +97,6 @@ def use(settings: Settings | None) -> None:
 def _from_environment() -> dict[str, Any]:
     found = {name: os.environ.get(variable, "").strip() for name, variable in _VARIABLES.items()}
     found["mode"] = found["mode"].lower()
-    given = {name: value for name, value in found.items() if value}
+    given: dict[str, Any] = {name: value for name, value in found.items() if value}
+    given["eager"] = is_switched_on("NPU_INDUCTOR_EAGER")
     return {**given, **json.loads(os.environ.get(INHERITED, "{}"))}

@@ -17,12 +17,11 @@
 
 #include "kernels/matmul.h"
 #include "kernels/operands.h"
-#include "kernels/tensors.h"
 
 namespace npu_inductor {
 
 // It rises whenever a structure that toolchain/arguments.py packs changes its meaning.
-constexpr int64_t kAbiVersion = 2;
+constexpr int64_t kAbiVersion = 3;
 
 // One call from Python.
 struct Call {
@@ -247,9 +246,12 @@ class Adapter {
     return 0;
   }
 
-  void Lend(int64_t address, int64_t bytes) {
-    call_.matmul.workspace = reinterpret_cast<GM_ADDR>(address);
-    call_.matmul.workspace_bytes = bytes;
+  // Sizes the workspace, and settles the cores of `call`, which may be launched much later.
+  static int64_t Prepare(Call& call) {
+    const Adapter adapter(&call);
+    call.matmul.cube_cores = adapter.call_.matmul.cube_cores;
+    call.follows_core_limit = false;
+    return adapter.WorkspaceBytes();
   }
 
   int64_t Launch() {
@@ -288,71 +290,26 @@ class Adapter {
   const char* refusal_;
 };
 
-// What every call of one kernel shares.
-struct Prepared {
-  Torch torch;
-  Call call;
-};
-
-// The rest of a call, with its tensors still to be read.
-struct TensorCall {
-  Tensors tensors;
-  aclrtStream stream;
-  float alpha;
-  float beta;
-  uint32_t allow_hf32;
-  int32_t device;
-};
-
-// As Adapter::Launch, but it allocates any workspace, so the operands' device must be torch's
-// current one. It also refuses unusual tensors and a failed allocation, which Python then handles.
-template <class Kernel>
-int64_t LaunchOnTensors(const void* packed_prepared, const void* packed_call) {
-  Prepared prepared;
-  TensorCall given;
-  std::memcpy(&prepared, packed_prepared, sizeof prepared);
-  std::memcpy(&given, packed_call, sizeof given);
-  Matmul& matmul = prepared.call.matmul;
-  if (!Describe(prepared.torch, given.tensors, given.device, matmul)) return kRefused;
-  matmul.alpha = given.alpha;
-  matmul.beta = given.beta;
-  matmul.allow_hf32 = given.allow_hf32;
-  prepared.call.stream = given.stream;
-  prepared.call.device = given.device;
-  Adapter<Kernel> adapter(&prepared.call);
-  const int64_t needed = adapter.WorkspaceBytes();
-  if (needed <= 0) return adapter.Launch();
-
-  void *workspace = nullptr, *stream = nullptr;
-  if (prepared.torch.allocate(needed, &workspace)) return kRefused;
-  adapter.Lend(reinterpret_cast<int64_t>(workspace), needed);
-  // Another thread may just have freed that memory, with its last use still in the task queue.
-  const bool drained = !prepared.torch.drained_stream(given.device, &stream) && stream;
-  const int64_t status = drained ? adapter.Launch() : ACL_ERROR_FAILURE;
-  prepared.torch.release(workspace);  // Only later work on this stream can get it.
-  return status;
-}
-
-constexpr int64_t kAbi[] = {kAbiVersion, sizeof(Call), sizeof(Prepared), sizeof(TensorCall)};
+constexpr int64_t kAbi[] = {kAbiVersion, sizeof(Call)};
 
 }  // namespace npu_inductor
 
 #define NPU_INDUCTOR_API extern "C" __attribute__((visibility("default")))
 
-#define NPU_INDUCTOR_EXPORT(...)                                                                 \
-  NPU_INDUCTOR_API const int64_t* npu_inductor_abi() { return npu_inductor::kAbi; }              \
-  NPU_INDUCTOR_API const char* npu_inductor_why_not(const void* call) {                          \
-    return npu_inductor::Adapter<__VA_ARGS__>(call).refusal();                                   \
-  }                                                                                              \
-  NPU_INDUCTOR_API bool npu_inductor_uses_workspace() {                                          \
-    return npu_inductor::kUsesWorkspace<__VA_ARGS__>;                                            \
-  }                                                                                              \
-  NPU_INDUCTOR_API int64_t npu_inductor_workspace(const void* call) {                            \
-    return npu_inductor::Adapter<__VA_ARGS__>(call).WorkspaceBytes();                            \
-  }                                                                                              \
-  NPU_INDUCTOR_API int64_t npu_inductor_launch(const void* call) {                               \
-    return npu_inductor::Adapter<__VA_ARGS__>(call).Launch();                                    \
-  }                                                                                              \
-  NPU_INDUCTOR_API int64_t npu_inductor_launch_tensors(const void* prepared, const void* call) { \
-    return npu_inductor::LaunchOnTensors<__VA_ARGS__>(prepared, call);                           \
+#define NPU_INDUCTOR_EXPORT(...)                                                    \
+  NPU_INDUCTOR_API const int64_t* npu_inductor_abi() { return npu_inductor::kAbi; } \
+  NPU_INDUCTOR_API const char* npu_inductor_why_not(const void* call) {             \
+    return npu_inductor::Adapter<__VA_ARGS__>(call).refusal();                      \
+  }                                                                                 \
+  NPU_INDUCTOR_API bool npu_inductor_uses_workspace() {                             \
+    return npu_inductor::kUsesWorkspace<__VA_ARGS__>;                               \
+  }                                                                                 \
+  NPU_INDUCTOR_API int64_t npu_inductor_workspace(const void* call) {               \
+    return npu_inductor::Adapter<__VA_ARGS__>(call).WorkspaceBytes();               \
+  }                                                                                 \
+  NPU_INDUCTOR_API int64_t npu_inductor_launch(const void* call) {                  \
+    return npu_inductor::Adapter<__VA_ARGS__>(call).Launch();                       \
+  }                                                                                 \
+  NPU_INDUCTOR_API int64_t npu_inductor_prepare(npu_inductor::Call* call) {         \
+    return npu_inductor::Adapter<__VA_ARGS__>::Prepare(*call);                      \
   }

@@ -27,6 +27,7 @@ def test_launches_are_counted_as_the_device_counts_them(monkeypatch):
         kernel.run(out, a, b)
     for _ in range(3):
         graph.replay()
+    torch.npu.synchronize()
     assert on_a_card.launched == {kernel.name: 5}
     assert count_of(kernel.name, launches() - before) == 5
 

@@ -1,6 +1,7 @@
-"""`Kernel.run`, which has the library read the tensors, computes and refuses as a call does."""
+"""`Kernel.run`, which repeats a packed launch, computes and refuses as a call does."""
 
 import dataclasses
+import struct
 
 import pytest
 import torch
@@ -27,26 +28,34 @@ def integers(*shape, seed=0, device="npu"):
     return values.half().to(device)
 
 
-@pytest.fixture
-def only_the_short_way(monkeypatch):
-    monkeypatch.delattr(arguments, "operands")
+def run_packed(kernel, out, *inputs):
+    """Runs it on other tensors first, and then with no way to pack another launch."""
+
+    def other(x):
+        if isinstance(x, list):
+            return list(map(other, x))
+        is_tensor = isinstance(x, torch.Tensor)
+        return x.new_empty_strided(x.shape, x.stride()).fill_(1) if is_tensor else x
+
+    kernel.run(*map(other, (out, *inputs)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(arguments, "operands")
+        kernel.run(out, *inputs)
 
 
-@pytest.mark.usefixtures("only_the_short_way")
 @pytest.mark.parametrize("bias_shape", [(), (24,), (40, 1), (3, 40, 24)])
 def test_views_a_bias_and_a_workspace(bias_shape):
     a, b = integers(3, 70, 50)[:, 5:, 2:42].mT, integers(65, 24, seed=1)
     bias, out = integers(*bias_shape, seed=2), integers(3, 40, 30)[..., 3:27]
-    kernel_for(dataclasses.replace(CONFIG, splits=2)).run(out, a, b, bias, -2, 0.5)
+    run_packed(kernel_for(dataclasses.replace(CONFIG, splits=2)), out, a, b, bias, -2, 0.5)
     assert torch.equal(out.cpu(), -2 * (a.cpu() @ b.cpu()) + 0.5 * bias.cpu())
 
 
-@pytest.mark.usefixtures("only_the_short_way")
 def test_extras_and_an_ignored_bias():
     tree, extra = Node("add", (PRODUCT, Node("extra", value=0))), Extra(DType.FLOAT32, PROBLEM.out)
     problem = dataclasses.replace(PROBLEM, epilogue=tree, extras=(extra,))
     a, out, addend = integers(40, 40), integers(40, 40), integers(40, 40, seed=1).float()
-    kernel_for(FusedConfig(CONFIG), problem).run(out, a, a, a[0] / 0, 1, 0, [addend])
+    run_packed(kernel_for(FusedConfig(CONFIG), problem), out, a, a, a[0] / 0, 1, 0, [addend])
     assert torch.equal(out.cpu(), a.cpu() @ a.cpu() + addend.cpu().half())
 
 
@@ -95,7 +104,7 @@ def test_a_library_that_does_not_load_is_named(tmp_path):
         Kernel(kernel_for().source, kernel_for().chip, tmp_path / "missing.so")
 
 
-@pytest.mark.parametrize("name, value", [("ABI_VERSION", 1), ("TENSOR_CALL", arguments.CALL)])
+@pytest.mark.parametrize("name, value", [("ABI_VERSION", 1), ("CALL", struct.Struct("q"))])
 def test_a_library_with_another_abi_is_refused(name, value, monkeypatch):
     source, chip = kernel_for().source, kernel_for().chip
     monkeypatch.setattr(arguments, name, value)

@@ -1,10 +1,12 @@
 """What a launch needs of torch_npu beyond its public interface."""
 
-import ctypes
-import functools
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch_npu
+import torch_npu.version
 from torch_npu import _C
 
 current_device = _C._npu_getDeviceWithoutSet
@@ -13,11 +15,18 @@ drained_stream = _C._npu_getCurrentRawStream
 current_stream = _C._npu_getCurrentRawStreamNoWait
 matmul_settings = torch_npu.npu.matmul
 
+FOLDER = Path(torch_npu.__file__).parent
+INCLUDES = FOLDER / "include", FOLDER / "include/third_party/acl/inc"
+CPP_STANDARD = "c++20" if torch.__version__ >= (2, 12) else "c++17"
+BUILDS = [f"{each.__version__} {each.git_version}" for each in (torch.version, torch_npu.version)]
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    """It finds the symbols of torch and of torch_npu."""
-    return ctypes.CDLL(_C.__file__)
+
+@contextlib.contextmanager
+def real_tensor() -> Iterator[tuple[torch.Tensor, int]]:
+    """A plain tensor, whatever modes are on, and the address of its TensorImpl."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        tensor = torch.empty(0, device="cpu")
+        yield tensor, tensor._cdata
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ def key_for(graph: torch.fx.GraphModule | None, example_inputs: Sequence[Any]) -
     parts: list[object] = [
         identity.platform_of(DeviceManager(device)),
         identity.own_code(),
-        {**vars(chosen), "tuning_file": (bool(file), content), "verbose": None},
+        {**vars(chosen), "tuning_file": (bool(file), content), "verbose": None, "eager": None},
     ]
     if switches.is_autotuning():
         parts += [sorted(backends()), switches.CatlassSwitches.read()]

@@ -18,22 +18,31 @@ from torch_npu_inductor.patches.patch import LOCK, Patch, PatchMismatch, takes
 
 _BACKEND = "torch_npu._inductor"
 _undo: ExitStack | None = None
+_undo_eager = ExitStack()
 
 
 def enable(new_settings: settings.Settings) -> None:
     with _between_compiles():
         if _undo is not None and new_settings == settings.current():
             return
-        if problem := version_problem("torch") or version_problem("torch-npu"):
+        if (problem := _version_problem()) and not new_settings.eager:
             raise PatchMismatch(problem)
         if problem := cuda_mask_problem():
             warnings.warn(problem, MaskWarning, stacklevel=3)
         if new_settings.tuning_file:
             _check_tuning_file(new_settings.tuning_file, new_settings.mode)
-        _apply()
+        # Eager mode does without Inductor, which is then patched once torch.compile has loaded it.
+        _apply(
+            patches=not new_settings.eager or (_BACKEND in sys.modules and not _version_problem())
+        )
         settings.use(new_settings)
         _watch_backend()
         _forget_compiled_code()
+        _undo_eager.close()
+        if new_settings.eager:
+            from torch_npu_inductor import eager
+
+            eager.start(new_settings, _undo_eager)
 
 
 def disable() -> None:
@@ -41,6 +50,7 @@ def disable() -> None:
         if _undo is None:
             return
         _remove()
+        _undo_eager.close()
         settings.use(None)
         _forget_compiled_code()
         if workers := sys.modules.get("torch_npu_inductor.tuning.measure.workers"):
@@ -70,10 +80,13 @@ def declared() -> tuple[Patch, ...]:
 
 @contextlib.contextmanager
 def _between_compiles() -> Iterator[None]:
-    from torch._dynamo.convert_frame import compile_lock
-
-    with compile_lock, LOCK:  # In the order in which a compile takes them.
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    with getattr(frames, "compile_lock", contextlib.nullcontext()), LOCK:  # A compile's order.
         yield
+
+
+def _version_problem() -> str | None:
+    return version_problem("torch") or version_problem("torch-npu")
 
 
 def _check_tuning_file(path: str | os.PathLike[str], mode: settings.Mode) -> None:
@@ -86,11 +99,11 @@ def _check_tuning_file(path: str | os.PathLike[str], mode: settings.Mode) -> Non
         warnings.warn(message, stacklevel=4)
 
 
-def _apply() -> None:
+def _apply(patches: bool = True) -> None:
     global _undo
     _remove()
     with ExitStack() as undo:  # A mismatch half-way leaves nothing patched.
-        for patch in declared():
+        for patch in declared() if patches else ():
             patch.apply(undo)
         _undo = undo.pop_all()
 
@@ -104,7 +117,7 @@ def _remove() -> None:
 
 def _reapply() -> None:
     with LOCK:
-        if _undo is not None:
+        if _undo is not None and not _version_problem():
             _apply()
             torch._inductor.decomposition.fast_random_decomps.cache_clear()
 
@@ -126,5 +139,7 @@ def _watch_backend() -> None:
 
 def _forget_compiled_code() -> None:
     """Makes functions that were compiled before go through Inductor, or its caches, again."""
-    torch._inductor.decomposition.fast_random_decomps.cache_clear()
-    torch._dynamo.reset_code_caches()
+    if "torch._inductor.decomposition" in sys.modules:
+        torch._inductor.decomposition.fast_random_decomps.cache_clear()
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()

@@ -8,19 +8,22 @@ from collections.abc import Callable
 
 import torch
 
-from catlass_templates import Chip, chip_named
+from catlass_templates import Chip, DType, chip_named
 from torch_npu_inductor import results, settings, toolchain
+from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.native_build import CompileError
 from torch_npu_inductor.ops import Tensors, operator_for
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner
 from torch_npu_inductor.runtime.plan import Binary, Plan
+from torch_npu_inductor.toolchain import dispatch
 
 Verify = Callable[[int, Binary], None]
 
 _kernels: weakref.WeakValueDictionary[tuple[Binary, Chip], toolchain.Kernel] = (
     weakref.WeakValueDictionary()
 )
+_launches: weakref.WeakValueDictionary[object, dispatch.Launches] = weakref.WeakValueDictionary()
 
 
 class Launcher:
@@ -37,20 +40,31 @@ class Launcher:
         self._has_fallen_back = False
         chip = chip_named(plan.chip)
         self._kernels = [each and self._load(m, each, chip, verify) for m, each in plan.routes]
+        self._is_float32 = plan.problem.dtype is DType.FLOAT32
+        # A model's layers repeat their plans, and each size of a dynamic m has its own launch.
+        alike = plan.problem, *self._largest_m, *self._kernels
+        self._launches = _launches.get(alike) or dispatch.new_launches()
+        if self._launches:
+            _launches[alike] = self._launches
 
-    def __call__(
-        self, a: torch.Tensor, b: torch.Tensor, *more: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        problem = self._problem
+    def __call__(self, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+        hf32, launches = self._is_float32 and npu.matmul_settings.allow_hf32, self._launches
+        if launches and launches(hf32, out, *inputs):
+            return
+        (a, b, *more), problem = inputs, self._problem
         bias, extras = (None, more) if problem.bias is None else (more[0], more[1:])
-        route = bisect.bisect_left(self._largest_m, out.shape[-2]) if self._largest_m else 0
-        if kernel := self._kernels[route]:
+        if kernel := self.kernel_for(out.shape[-2]):
             try:
-                return kernel.run(out, a, b, bias, problem.alpha, problem.beta, extras)
+                given = out, a, b, bias, problem.alpha, problem.beta, extras
+                return kernel.run_first(launches, (hf32, out, *inputs), *given)
             except toolchain.KernelRefused as refusal:
                 if out.numel():
-                    self._note(refusal)
-        self._operator.compute(problem, Tensors(out, a, b, bias, extras))
+                    self.note(refusal)
+        with dispatch.vendor_only():
+            self._operator.compute(problem, Tensors(out, a, b, bias, tuple(extras)))
+
+    def kernel_for(self, m: int) -> toolchain.Kernel | None:
+        return self._kernels[bisect.bisect_left(self._largest_m, m)]
 
     def _load(
         self, m: int, binary: Binary, chip: Chip, verify: Verify | None
@@ -73,7 +87,8 @@ class Launcher:
             return None
         return kernel
 
-    def _note(self, refusal: toolchain.KernelRefused) -> None:
+    def note(self, refusal: toolchain.KernelRefused) -> None:
+        """Warns, and tells `report()`, the first time."""
         if self._has_fallen_back:
             return
         self._has_fallen_back = True

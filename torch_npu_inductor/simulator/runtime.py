@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import os
-from pathlib import Path
 
 from catlass_templates import Chip, chip_named
 from catlass_templates.errors import UnknownChip
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.errors import BadSetting, Error
+from torch_npu_inductor.installation import cache_folder
 from torch_npu_inductor.simulator.clock import launch
 
 _SOURCES = installation.CSRC / "simulator"
@@ -42,12 +42,6 @@ class NativeChip(ctypes.Structure):
         *((f"{name}_bytes", ctypes.c_int64) for name in (*_BUFFERS, "l2", "hbm")),
         *((name, ctypes.c_double) for name in ("hbm_gb_s", *launch.Launch._fields, "gap_ns")),
     )
-
-
-def cache_folder() -> Path:
-    """Where the simulator's own libraries are built. Inductor's cache setting does not move it."""
-    root = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    return Path(root) / "torch_npu_inductor"
 
 
 @functools.cache

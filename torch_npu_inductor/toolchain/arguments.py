@@ -1,6 +1,5 @@
-"""Packs the structures of csrc/kernels/launch.h and tensors.h."""
+"""Packs the structures of csrc/kernels/launch.h."""
 
-import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -14,12 +13,18 @@ from catlass_templates.tiling import round_up
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import Error
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 MAX_EXTRAS = 12
 _OPERAND = struct.Struct("8q")
 # Four operands, the rest of `Matmul`, and the rest of `Call`. Short byte strings end in zeros.
 CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s QQiI")
-TENSOR_CALL = struct.Struct(f"{4 + MAX_EXTRAS}Q Q ff Ii")
+WORKSPACE_OFFSET = 4 * _OPERAND.size
+_EXTRAS_OFFSET = CALL.size - struct.calcsize("QQiI") - MAX_EXTRAS * _OPERAND.size
+# Of the addresses of `out`, `a`, `b`, `bias` and the extras.
+ADDRESS_OFFSETS = (
+    *(i * _OPERAND.size for i in range(4)),
+    *(_EXTRAS_OFFSET + i * _OPERAND.size for i in range(MAX_EXTRAS)),
+)
 
 _ABSENT = (0,) * 8
 # An operand's `dtype` and `element_bytes`, which share a word with its `panel`.
@@ -28,13 +33,6 @@ _TYPE_WORDS = {getattr(torch, each.value): each.abi_code | each.itemsize << 16 f
 _PLAIN_FORMATS = frozenset((0, 1, 2, 30))
 _FRACTAL_NZ = 29
 _PANEL_BYTES = 32
-_GETTERS = ("device_type", "device_index", "dtype", "dim", "sizes", "strides", "data_ptr")
-_OF_TORCH_NPU = (
-    "_ZN6at_npu6native14get_npu_formatERKN2at6TensorE",  # Declared in its NPUFormat.h.
-    "aoti_torch_npu_caching_allocator_raw_alloc",
-    "aoti_torch_npu_caching_allocator_raw_delete",
-    "aoti_torch_get_current_npu_stream",
-)
 
 
 class Unusable(Error):
@@ -43,31 +41,6 @@ class Unusable(Error):
 
 def pack_parameters(parameters: tuple[int, ...]) -> bytes:
     return struct.pack(f"{len(parameters)}I", *parameters)
-
-
-def abi() -> list[int]:
-    """What a library must export: the version, and the size of each structure."""
-    return [ABI_VERSION, CALL.size, len(_torch()) + CALL.size, TENSOR_CALL.size]
-
-
-def prepared(cube_cores: int, parameters: bytes, name_address: int, limited: bool) -> bytes:
-    """The `Prepared` of a kernel."""
-    unset = *_ABSENT * 4, 0, 0, 0.0, 0.0, 0
-    return _torch() + CALL.pack(*unset, cube_cores, parameters, b"", 0, name_address, 0, limited)
-
-
-@functools.cache
-def _torch() -> bytes:
-    library = npu.library()
-    names = *(f"aoti_torch_get_{getter}" for getter in _GETTERS), *_OF_TORCH_NPU
-    functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
-    device_type = library.aoti_torch_device_type_privateuse1()
-    plain_formats = sum(1 << bit for bit in _PLAIN_FORMATS)
-    packed = struct.pack(f"{len(names)}Q iI", *functions, device_type, plain_formats)
-    for dtype, word in _TYPE_WORDS.items():
-        code = library[f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"]()
-        packed += struct.pack("iI", code, word)
-    return packed
 
 
 def operands(index: int, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[int, ...]:

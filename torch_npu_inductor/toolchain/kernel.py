@@ -1,8 +1,10 @@
 """A built kernel, loaded and ready to launch on tensors."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +14,10 @@ from catlass_templates.errors import BadTemplate
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.device import DeviceManager, common_device
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.toolchain import arguments, building
+from torch_npu_inductor.toolchain import arguments, building, dispatch
 
 Extras = Sequence[Tensor | None]
 _REFUSED = -1
-_NO_EXTRAS = (0,) * arguments.MAX_EXTRAS
 
 
 class KernelRefused(Error, ValueError):
@@ -53,7 +54,7 @@ class Kernel:
                 f"{self.name} does not load: {error}. On a card, source CANN's set_env.sh."
             ) from None
         abi = self._entry("npu_inductor_abi", ctypes.POINTER(ctypes.c_int64))()
-        if abi[0] != arguments.ABI_VERSION or abi[:4] != arguments.abi():
+        if abi[:2] != [arguments.ABI_VERSION, arguments.CALL.size]:
             _unload(self._library)
             raise LaunchError(
                 f"{self.name} was built for launch ABI {abi[0]} with arguments of {abi[1]} bytes, "
@@ -61,20 +62,14 @@ class Kernel:
                 "bytes. Build it again, with this package's kernels/launch.h and not a copy."
             )
         self._launch = self._entry("npu_inductor_launch", ctypes.c_int64)
-        self._launch_tensors = self._entry("npu_inductor_launch_tensors", ctypes.c_int64)
+        self._prepare = self._entry("npu_inductor_prepare", ctypes.c_int64)
         self._workspace = self._entry("npu_inductor_workspace", ctypes.c_int64)
         self._why_not = self._entry("npu_inductor_why_not", ctypes.c_char_p)
         # False promises a `workspace_bytes` of 0.
         self.needs_workspace: bool = self._entry("npu_inductor_uses_workspace", ctypes.c_bool)()
         self._parameters = arguments.pack_parameters(source.parameters)
-        self._name = ctypes.create_string_buffer(source.name.encode())
+        self._name = _lasting(source.name)
         self._follows_core_limit = building.current().is_device(chip)
-        self._prepared = arguments.prepared(
-            chip.cube_cores,
-            self._parameters,
-            ctypes.addressof(self._name),
-            self._follows_core_limit,
-        )
         self._devices_used: set[int] = set()
 
     def __call__(
@@ -106,39 +101,58 @@ class Kernel:
         beta: float = 1.0,
         extras: Extras = (),
     ) -> None:
-        """As a call, but it allocates any workspace, and costs the host far less.
+        """As a call, but it allocates any workspace, and joins torch_npu's task queue.
 
-        The library reads and checks the tensors itself. What it will not take goes the long way.
+        That costs the host far less, from the second call on operands of the same kind.
         """
-        index, status = out.get_device(), _REFUSED
-        if (
-            index >= 0
-            and self._library is not None
-            and len(extras) <= arguments.MAX_EXTRAS
-            and (not self.needs_workspace or npu.current_device() == index)
-        ):
-            more = _NO_EXTRAS
-            if extras:
-                more = (*[0 if x is None else x._cdata for x in extras], *more[len(extras) :])
-            call = arguments.TENSOR_CALL.pack(
-                out._cdata,
-                a._cdata,
-                b._cdata,
-                0 if bias is None or beta == 0 else bias._cdata,
-                *more,
-                self._stream(index),
-                alpha,
-                beta,
-                a.dtype is torch.float32 and npu.matmul_settings.allow_hf32,
-                index,
-            )
-            status = self._launch_tensors(self._prepared, call)
-        if status == _REFUSED:
-            size = self.workspace_bytes(out, a, b, bias, alpha, beta, extras)
+        hf32 = a.dtype is torch.float32 and npu.matmul_settings.allow_hf32
+        values = out, a, b, bias, float(alpha), float(beta), hf32, *extras
+        if not (self._launches and self._launches(*values)):
+            self.run_first(self._launches, values, out, a, b, bias, alpha, beta, extras)
+
+    def run_first(
+        self, launches: dispatch.Launches | None, values: Sequence[Any], *given: Any
+    ) -> None:
+        """Does `run(*given)`, and teaches `launches` to do it for `values` of the same signature.
+
+        The tensors among `values` are those among `given`, in order.
+        """
+        out, a, b, bias, alpha, beta, extras = given
+        if launches is None:
+            size = self.workspace_bytes(*given)
             workspace = out.new_empty(size, dtype=torch.uint8) if size else None
-            self(out, a, b, bias, alpha, beta, workspace, extras)
-        elif status:
-            raise self._failure(out, status)
+            return self(out, a, b, bias, alpha, beta, workspace, extras)
+        native, packed = dispatch.module(), self.pack(*given)
+        if not native.enqueue(packed, *(x for x in (out, a, b, bias, *extras) if x is not None)):
+            raise self.refusal(*given)
+        native.remember(launches, packed, *values)
+
+    def pack(
+        self, *given: Any, places: Sequence[int] | None = None, result: Tensor | None = None
+    ) -> Any:
+        """The launch of `run(*given)`, for `dispatch` to repeat on the current stream.
+
+        `places` says, for each tensor given, which of a later call's tensors has its address.
+        An output that is not among those is allocated like `result`.
+        """
+        out, a, b, bias, alpha, beta, extras = given
+        call = self._pack(out, a, b, bias, alpha, beta, None, extras, queued=False)
+        self._devices_used.add(out.get_device())
+        tensors = zip(arguments.ADDRESS_OFFSETS, (out, a, b, bias, *extras), strict=False)
+        offsets = tuple(offset for offset, tensor in tensors if tensor is not None)
+        return dispatch.module().pack(
+            *(ctypes.cast(entry, ctypes.c_void_p).value for entry in (self._prepare, self._launch)),
+            *(self.name.encode(), call, offsets, tuple(places or range(len(offsets)))),
+            *(arguments.WORKSPACE_OFFSET, out if result is None else result),
+        )
+
+    def refusal(self, *given: Any) -> KernelRefused:
+        """Why the packed launch of `run(*given)` was not queued."""
+        return KernelRefused(self.why_not(*given) or "one of them has no memory", self.name)
+
+    @functools.cached_property
+    def _launches(self) -> dispatch.Launches | None:
+        return dispatch.new_launches()
 
     def why_not(
         self,
@@ -176,7 +190,7 @@ class Kernel:
 
     def close(self) -> None:
         """Waits for this kernel's launches and ends its use. No graph may replay it afterwards."""
-        library, self._library = self._library, None
+        library, self._library, self._launches = self._library, None, None
         if library is not None:
             for index in self._devices_used:
                 DeviceManager(index).synchronize()
@@ -254,6 +268,12 @@ class Kernel:
                 "torch.npu.synchronize() shows why."
             )
         return stream
+
+
+@functools.cache
+def _lasting(name: str) -> "ctypes.Array[ctypes.c_char]":
+    """A launch may wait in the task queue for longer than its kernel lives."""
+    return ctypes.create_string_buffer(name.encode())
 
 
 def _unload(library: ctypes.CDLL) -> None:

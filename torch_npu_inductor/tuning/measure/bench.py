@@ -14,7 +14,7 @@ from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.ops.operands import Operands
-from torch_npu_inductor.toolchain import KernelRefused
+from torch_npu_inductor.toolchain import KernelRefused, dispatch
 from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 from torch_npu_inductor.tuning.measure.verify import Reference
@@ -154,7 +154,7 @@ class LocalBench:
     @contextlib.contextmanager
     def _blaming(self, choice: Choice) -> Iterator[None]:
         try:
-            with self._manager.guard(), torch.no_grad():
+            with self._manager.guard(), torch.no_grad(), dispatch.vendor_only():
                 yield
         except KernelRefused as refusal:
             raise Rejected(str(refusal), faulty=False) from None

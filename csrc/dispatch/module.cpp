@@ -1,0 +1,197 @@
+// The Python module behind toolchain/dispatch.py, which says what each function is for.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "dispatch/override.h"
+
+namespace torch {
+void translate_exception_to_python(const std::exception_ptr&);
+}
+
+namespace npu_inductor {
+namespace {
+
+using Launches = BySignature<SharedLaunch>;
+using Arguments = c10::ArrayRef<PyObject*>;
+
+PyTypeObject* tensor_type = nullptr;
+
+// How a torch.Tensor starts.
+struct TensorObject {
+  PyObject base;
+  at::Tensor tensor;
+};
+
+const at::Tensor& Unwrap(PyObject* object) {
+  return reinterpret_cast<TensorObject*>(object)->tensor;
+}
+
+template <class T>
+PyObject* Wrap(std::shared_ptr<T> value) {
+  return PyCapsule_New(new std::shared_ptr<T>(std::move(value)), nullptr, [](PyObject* capsule) {
+    delete static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, nullptr));
+  });
+}
+
+template <class T>
+const std::shared_ptr<T>& Held(PyObject* capsule) {
+  return *static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+std::vector<int64_t> Integers(PyObject* tuple) {
+  std::vector<int64_t> values;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) {
+    values.push_back(PyLong_AsLongLong(PyTuple_GetItem(tuple, i)));
+  }
+  return values;
+}
+
+bool Read(Arguments values, Signature& signature) {
+  for (PyObject* value : values) {
+    if (PyObject_TypeCheck(value, tensor_type)) {
+      if (!signature.Add(Unwrap(value))) return false;
+    } else if (value == Py_None || PyBool_Check(value)) {
+      signature.Add(value == Py_None ? kNone : kInteger, value == Py_True);
+    } else if (PyFloat_Check(value)) {
+      signature.AddReal(PyFloat_AS_DOUBLE(value));
+    } else {
+      return false;
+    }
+  }
+  return signature.AddCurrentStream();
+}
+
+bool EnqueueWithoutGil(const PackedLaunch& launch, const Tensors& tensors) {
+  const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released(
+      PyEval_SaveThread(), PyEval_RestoreThread);
+  const OnDeviceOf guard(*tensors[0]);
+  return launch.Enqueue(tensors);
+}
+
+template <PyObject* (*kFunction)(PyObject*, Arguments)>
+PyObject* Guarded(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    return kFunction(self, {arguments, static_cast<size_t>(count)});
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+    return nullptr;
+  }
+}
+
+template <PyObject* (*kFunction)(PyObject*, Arguments)>
+PyMethodDef Define(const char* name) {
+  const auto function = reinterpret_cast<void (*)()>(&Guarded<kFunction>);
+  return {name, reinterpret_cast<PyCFunction>(function), METH_FASTCALL, nullptr};
+}
+
+PyObject* Start(PyObject*, Arguments given) {
+  tensor_type = Py_TYPE(given[0]);
+  return PyLong_FromVoidPtr(Unwrap(given[0]).unsafeGetTensorImpl());
+}
+
+PyObject* Pack(PyObject*, Arguments given) {
+  auto launch = std::make_shared<PackedLaunch>();
+  launch->prepare = reinterpret_cast<decltype(launch->prepare)>(PyLong_AsVoidPtr(given[0]));
+  launch->launch = reinterpret_cast<decltype(launch->launch)>(PyLong_AsVoidPtr(given[1]));
+  launch->name = PyBytes_AsString(given[2]);
+  launch->call.assign(PyBytes_AsString(given[3]), PyBytes_Size(given[3]));
+  launch->offsets = Integers(given[4]);
+  launch->places = Integers(given[5]);
+  launch->workspace_offset = PyLong_AsLongLong(given[6]);
+  launch->out_sizes = Unwrap(given[7]).sizes().vec();
+  launch->out_dtype = Unwrap(given[7]).scalar_type();
+  return Wrap<const PackedLaunch>(std::move(launch));
+}
+
+PyObject* Enqueue(PyObject*, Arguments given) {
+  Tensors tensors;
+  for (PyObject* tensor : given.slice(1)) tensors.push_back(&Unwrap(tensor));
+  return PyBool_FromLong(EnqueueWithoutGil(*Held<const PackedLaunch>(given[0]), tensors));
+}
+
+PyObject* LaunchIfKnown(PyObject* launches, Arguments given) {
+  Signature signature;
+  if (!Read(given, signature)) Py_RETURN_FALSE;
+  const std::optional<SharedLaunch> launch = Held<Launches>(launches)->Find(signature.words);
+  return PyBool_FromLong(launch && EnqueueWithoutGil(**launch, signature.tensors));
+}
+
+PyObject* NewLaunches(PyObject*, Arguments) {
+  static PyMethodDef definition = Define<LaunchIfKnown>("launch_if_known");
+  PyObject* launches = Wrap(std::make_shared<Launches>());
+  PyObject* function = PyCFunction_New(&definition, launches);
+  Py_DECREF(launches);
+  return function;
+}
+
+PyObject* Remember(PyObject*, Arguments given) {
+  if (Signature signature; Read(given.slice(2), signature)) {
+    Held<Launches>(PyCFunction_GetSelf(given[0]))
+        ->Put(signature.words, Held<const PackedLaunch>(given[1]));
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* NewOverride(PyObject*, Arguments given) {
+  return Wrap(std::make_shared<Override>(c10::Dispatcher::singleton().findSchemaOrThrow(
+      PyUnicode_AsUTF8(given[0]), PyUnicode_AsUTF8(given[1]))));
+}
+
+PyObject* Register(PyObject*, Arguments given) {
+  Override::Register(Held<Override>(given[0]));
+  Py_RETURN_NONE;
+}
+
+PyObject* Unregister(PyObject*, Arguments given) {
+  Held<Override>(given[0])->Unregister();
+  Py_RETURN_NONE;
+}
+
+PyObject* Forget(PyObject*, Arguments given) {
+  Held<Override>(given[0])->Forget();
+  Py_RETURN_NONE;
+}
+
+PyObject* GiveAnswer(PyObject*, Arguments given) {
+  if (question == nullptr) Py_RETURN_NONE;  // Another override has called Python's kernel.
+  Answer answer{nullptr, given[1] == Py_True ? Answer::kPython : Answer::kVendor};
+  if (given[0] != Py_None) {
+    answer.launch = Held<const PackedLaunch>(given[0]);
+    for (size_t place : answer.launch->places) TORCH_INTERNAL_ASSERT(place <= question->tensors);
+  }
+  question->answer = std::move(answer);
+  Py_RETURN_NONE;
+}
+
+PyObject* WasAnswered(PyObject*, Arguments) {
+  return PyBool_FromLong(question && question->was_answered);
+}
+
+PyObject* SetVendorOnly(PyObject*, Arguments given) {
+  return PyBool_FromLong(std::exchange(vendor_only, given[0] == Py_True));
+}
+
+}  // namespace
+}  // namespace npu_inductor
+
+PyMODINIT_FUNC PyInit_npu_inductor_dispatch() {
+  using namespace npu_inductor;
+  static PyMethodDef functions[] = {
+      Define<Start>("start"),
+      Define<Pack>("pack"),
+      Define<Enqueue>("enqueue"),
+      Define<NewLaunches>("new_launches"),
+      Define<Remember>("remember"),
+      Define<NewOverride>("new_override"),
+      Define<Register>("register"),
+      Define<Unregister>("unregister"),
+      Define<Forget>("forget"),
+      Define<GiveAnswer>("answer"),
+      Define<WasAnswered>("was_answered"),
+      Define<SetVendorOnly>("set_vendor_only"),
+      {},
+  };
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "npu_inductor_dispatch", nullptr, -1,
+                               functions};
+  return PyModule_Create(&module);
+}

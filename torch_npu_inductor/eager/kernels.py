@@ -1,0 +1,198 @@
+"""The Python kernel of each form. It serves a signature's first call, and answers for the rest."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from catlass_templates.problem import Format
+from torch_npu_inductor.compat import dispatcher, npu, overrides
+from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.device.formats import format_of
+from torch_npu_inductor.eager import calls
+from torch_npu_inductor.eager.forms import Form, as_product, backward_products, forms
+from torch_npu_inductor.eager.winners import Winner, Winners
+from torch_npu_inductor.toolchain import dispatch
+
+aten = torch.ops.aten
+Arguments = tuple[Any, ...]
+_COPY_LAUNCH_US = 2.0
+
+
+def install(winners: Winners, undo: contextlib.ExitStack) -> None:
+    native, installed = dispatch.module(), []
+    for form in forms():
+        name, _, overload_name = form.overload.name().partition(".")
+        installed.append(native.new_override(name, overload_name))
+        overrides.override(form.overload, _python_kernel(form, winners), undo)
+        native.register(installed[-1])
+        undo.callback(native.unregister, installed[-1])
+    allowed_hf32 = npu.matmul_settings.allow_hf32
+
+    def forget_if_precision_changed() -> None:
+        nonlocal allowed_hf32
+        if allowed_hf32 != npu.matmul_settings.allow_hf32:
+            allowed_hf32 = not allowed_hf32
+            for each in installed:
+                native.forget(each)
+
+    overrides.after_each_option(forget_if_precision_changed, undo)
+
+
+def _python_kernel(form: Form, winners: Winners) -> Callable[..., Any]:
+    vendor = torch.library.get_kernel(form.overload, "PrivateUse1")
+
+    @dispatcher.hidden_from_dynamo
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        first = _FirstCall(form, winners)
+        with dispatcher.no_torch_function():
+            result = first.serve(args, dict(kwargs))
+            if result is None:
+                result = vendor.call_boxed(keys, *args, **kwargs)
+                first.after_vendor()
+            return result
+
+    return kernel
+
+
+class _FirstCall:
+    """Its methods return the call's result, or None to leave the call to the vendor."""
+
+    def __init__(self, form: Form, winners: Winners) -> None:
+        self.after_vendor: Callable[[], None] = lambda: None
+        self._form, self._winners, self._native = form, winners, dispatch.module()
+        self._is_final = True
+
+    def serve(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        target, writes = self._form.target, self._form.writes
+        out = kwargs.pop("out") if writes == "out" else None
+        if target is aten.matmul_backward.default:
+            return self._backward(*args)
+        if target is aten.matmul.default:
+            return self._matmul(*args, out=out)
+        if writes == "self":
+            return self._in_place(args, kwargs)
+        return self._direct(target, args, kwargs, out)
+
+    def _direct(
+        self,
+        target: Any,
+        args: Arguments,
+        kwargs: dict[str, Any],
+        result: Tensor | None,
+        shape: tuple[int, ...] | None = None,
+    ) -> Any:
+        """The kernel writes to `result` or to a new tensor, which has `shape` if that is given."""
+        reading = self._read(target, args, kwargs)
+        if reading is None:
+            return self._to_vendor()
+        like, device = reading.like, reading.call.a.device
+        shape, out = like.shape if shape is None else shape, None
+        if result is not None:
+            if result.shape != shape and not result.numel():
+                self._is_final = False  # The next such call needs resizing too.
+                result.resize_(shape)
+            fits = (result.shape, result.dtype, result.device) == (shape, like.dtype, device)
+            is_reshaped = shape != like.shape or reading.call.folds_rows
+            if not fits or (is_reshaped and not result.is_contiguous()):
+                return self._to_vendor()
+            out = result.view(like.shape) if is_reshaped else result
+        found = calls.winner_of(reading, out, self._winners)
+        if found is None or not self._is_ours(found[1]):
+            return self._to_vendor()
+        if result is None or out is None:
+            result = torch.empty(shape, dtype=like.dtype, device=device)
+            out = result.view(like.shape)
+        packed, is_queued = calls.launch(reading, *found, out, result)
+        if self._is_final and not reading.has_copies:
+            # A refusal that has been reported need not come back here.
+            self._native.answer(packed, is_queued)
+        if not is_queued:
+            return None
+        return [result] if reading.operator.returns_list else result
+
+    def _matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Any:
+        product = as_product(a, b) if _can_be_viewed(a, b) else None
+        if product is None:
+            return self._to_vendor()
+        target, *factors, shape = product
+        if (product.a.data_ptr(), product.b.data_ptr()) == (a.data_ptr(), b.data_ptr()):
+            return self._direct(target, tuple(factors), {}, out, shape)
+        if out is not None or not (self._native.was_answered() or self._has_kernel(a, b)):
+            return self._to_vendor()
+        self._through_python()
+        return target(*factors).view(shape)
+
+    def _backward(self, grad: Tensor | None, a: Tensor, b: Tensor, wanted: list[bool]) -> Any:
+        if grad is None or not _can_be_viewed(a, b):
+            return self._to_vendor()
+        parts = backward_products(grad, a, b, wanted)
+        if not self._native.was_answered():
+            have_kernels = [self._has_kernel(*part[:2]) for part in parts if part]
+            if not any(have_kernels):
+                return self._to_vendor()
+        self._through_python()
+        return tuple(
+            part and torch.matmul(*part[:2]).sum_to_size(part[2]).view(x.shape)
+            for part, x in zip(parts, (a, b), strict=True)
+        )
+
+    def _in_place(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        """No kernel writes over an input, so its result is copied, where that still pays."""
+        target, written = self._form.target, args[0]
+        if not self._native.was_answered():
+            reading = self._read(target, args, kwargs)
+            if reading is None or reading.like.shape != written.shape:
+                return self._to_vendor()
+            found = calls.winner_of(reading, None, self._winners)
+            if not (found and self._is_ours(found[1]) and _pays_for_copy(found[1], written)):
+                return self._to_vendor()
+        self._through_python()
+        return written.copy_(target(*args, **kwargs))
+
+    def _has_kernel(self, a: Tensor, b: Tensor) -> bool:
+        product = as_product(a, b)
+        reading = product and self._read(product.target, (product.a, product.b), {})
+        found = reading and calls.winner_of(reading, None, self._winners)
+        return found is not None and self._is_ours(found[1])
+
+    def _read(self, target: Any, args: Arguments, kwargs: dict[str, Any]) -> calls.Reading | None:
+        try:
+            return calls.read(target, args, kwargs)
+        except calls.Unreadable as error:
+            reason = f"its result's shape is not known: {error}"
+
+        def report() -> None:
+            operator, call, _ = calls.read_call(target, args, kwargs)
+            self._winners.leave_to_vendor(operator.untuned(call, call.why_no_problem() or reason))
+
+        self.after_vendor = report
+        return None
+
+    def _is_ours(self, winner: Winner) -> bool:
+        self._is_final &= winner.is_final
+        return winner.kernel is not None
+
+    def _to_vendor(self) -> None:
+        if self._is_final:
+            self._native.answer(None, False)
+
+    def _through_python(self) -> None:
+        if self._is_final:
+            self._native.answer(None, True)
+
+
+def _can_be_viewed(a: Tensor, b: Tensor) -> bool:
+    """torch_npu answers a change of axes in a private format with a copy."""
+    is_whole = b.dim() == 2 or (a.dim() == b.dim() == 3 and a.shape[0] in (1, b.shape[0]))
+    return (format_of(a) is Format.ND or a.dim() == 2) and (is_whole or format_of(b) is Format.ND)
+
+
+def _pays_for_copy(winner: Winner, out: Tensor) -> bool:
+    ours, vendors = winner.result.time_us, winner.result.aten_time_us
+    if not winner.vendor_may_win or ours is None or vendors is None:
+        return not winner.vendor_may_win
+    copy_us = _COPY_LAUNCH_US + 2 * out.nbytes / DeviceManager(out.device).chip.hbm_gb_s / 1e3
+    return ours + copy_us < vendors
