@@ -83,6 +83,7 @@ def test_scalars_are_part_of_a_signature():
 LEFT = {
     "no unit stride": (torch.mm, seeded(40, 96)[::2, ::2], W.T),
     "one of its sizes is 0": (torch.addmm, BIAS, X[:, :0], W.T[:0]),
+    "differ in dtype": (lambda x, w: torch.mm(x, w if x.is_npu else w.half()), X, W.T.float()),
     "no CATLASS kernels for int32": (torch.mm, X.mul(9).int(), W.T.mul(9).int()),
     "rows are not contiguous": (lambda x, w: torch.mm(x, w, out=x.new_empty(40, 20).T), X, W.T),
 }
@@ -147,7 +148,6 @@ def test_experts_as_vllm_calls_them():
 BAD = {
     "sizes": lambda x, w: x @ w,
     "sizes in mm": lambda x, w: torch.mm(x, w),
-    "dtypes": lambda x, w: torch.mm(x, w.T.int()),
     "the CPU": lambda x, w: torch.mm(x, w.T.cpu()),
     "a bias": lambda x, w: torch.addmm(x[0], x, w.T),
     "batches": lambda x, w: torch.bmm(x[None], w.T.expand(2, -1, -1)),
@@ -161,7 +161,8 @@ BAD = {
 def test_a_mistake_raises_what_it_raises_without_us(mistake):
     def raised():
         with pytest.raises(Exception) as caught:
-            BAD[mistake](on_device(X), on_device(W)).cpu()
+            BAD[mistake](on_device(X), on_device(W))
+        torch.npu.synchronize()
         return caught.type, str(caught.value).partition("\n")[0]
 
     first, second = raised(), raised()
