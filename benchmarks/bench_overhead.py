@@ -1,9 +1,10 @@
-"""What the package costs the host: a launch from generated code, and importing it.
+"""What the package costs the host: a launch, a call that goes on to the vendor, and importing it.
 
-Times are the calling thread's CPU time, so they leave out the kernel's own work. They include
-handing the kernel to the runtime, which without a card is the simulator's.
+Times are the calling thread's CPU time. They end where torch_npu's task queue has the launch, as a
+vendor's operator does, so they leave out the runtime and the kernel.
 """
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -15,10 +16,15 @@ from functools import partial
 
 import torch
 
+import torch_npu_inductor
 from catlass_templates import MatmulConfig, Problem
 from torch_npu_inductor import results, toolchain
+from torch_npu_inductor.compat import overrides
+from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.device.formats import in_fractals
 from torch_npu_inductor.runtime import Binary, Launcher, Plan
+from torch_npu_inductor.toolchain import dispatch
 
 CALLS, ROUNDS, IMPORTS = 100, 41, 3
 SIDE = 16
@@ -35,7 +41,7 @@ print(ours / (time.process_time() - start - ours))
 
 
 def generated_call(
-    device: DeviceManager, op: str, alpha: int = 1, splits: int = 1
+    device: DeviceManager, op: str, alpha: int = 1, splits: int = 1, fractals: bool = False
 ) -> Callable[[], object]:
     problem = replace(Problem.dense(SIDE, SIDE, SIDE, op=op), alpha=alpha)
     source = MatmulConfig(SIDE, SIDE, SIDE, SIDE, splits=splits).source(problem, device.chip)
@@ -43,11 +49,42 @@ def generated_call(
     result = results.TuningResult(op, SIDE, SIDE, SIDE, 1, "float16", "catlass", source.name, True)
     matmul = Launcher(Plan(problem, device.chip.name, ((SIDE, binary),)), results.record(result))
     a, b, out = (torch.ones(SIDE, SIDE).half().to(device.device) for _ in range(3))
-    call = partial(matmul, a, b, *([b[0]] if problem.bias else []), out=out)
+    call = partial(
+        matmul, a, in_fractals(b) if fractals else b, *([b[0]] if problem.bias else []), out=out
+    )
     call()
     assert out.cpu().eq(alpha * SIDE + bool(problem.bias)).all()
     assert results.report()[-1].reason is None, "ATen ran in the kernel's place"
     return call
+
+
+def eager_call(
+    function: Callable[..., torch.Tensor], *inputs: torch.Tensor
+) -> Callable[[], object]:
+    with config.patch(max_autotune_gemm_backends="CATLASS"):
+        assert function(*inputs).cpu().ge(SIDE).all()
+    assert results.report()[-1].reason is None, "ATen ran in the kernel's place"
+    return partial(function, *inputs)
+
+
+def passing_on_us(device: DeviceManager, x: torch.Tensor) -> float:
+    """The simulator's matmuls are Python, so this overrides a C++ operator of two tensors."""
+    native, operator = dispatch.module(), torch.ops.aten.is_set_to.default
+    vendor, call = torch.library.get_kernel(operator, "PrivateUse1"), partial(x.is_set_to, x)
+
+    def to_vendor(keys: object, *args: torch.Tensor) -> object:
+        native.answer(None, False)
+        return vendor.call_boxed(keys, *args)
+
+    def added() -> float:
+        plain, override = microseconds(call, device), native.new_override("aten::is_set_to", "")
+        with contextlib.ExitStack() as undo:
+            overrides.override(operator, to_vendor, undo)
+            native.register(override)
+            undo.callback(native.unregister, override)
+            return microseconds(call, device) - plain
+
+    return statistics.median(added() for _ in range(ROUNDS))
 
 
 def microseconds(call: Callable[[], object], device: DeviceManager) -> float:
@@ -62,15 +99,20 @@ def microseconds(call: Callable[[], object], device: DeviceManager) -> float:
 
 def main() -> None:
     device, one = DeviceManager("npu"), torch.ones(1, 1)
+    x, w, bias = (torch.ones(*shape).half().npu() for shape in ((SIDE, SIDE),) * 2 + ((SIDE,),))
+    torch_npu_inductor.enable(eager=True, mode="predict")
     calls = {
-        "mm": generated_call(device, "mm"),
-        "addmm": generated_call(device, "addmm"),
-        "scaled (a workspace, as when fused)": generated_call(device, "addmm", alpha=2),
-        "split-K (a workspace, two launches)": generated_call(device, "mm", splits=2),
+        "compiled mm": generated_call(device, "mm"),
+        "compiled addmm": generated_call(device, "addmm"),
+        "compiled mm, FRACTAL_NZ": generated_call(device, "mm", fractals=True),
+        "compiled, scaled (a workspace)": generated_call(device, "addmm", alpha=2),
+        "compiled, split-K (a workspace)": generated_call(device, "mm", splits=2),
+        "eager mm": eager_call(torch.mm, x, w),
+        "eager mm, out=": eager_call(partial(torch.mm, out=torch.empty_like(x)), x, w),
+        "eager addmm": eager_call(torch.addmm, bias, x, w),
+        "eager matmul, FRACTAL_NZ": eager_call(torch.matmul, x, in_fractals(w).T),
     }
-    runtime = "the simulator's" if device.simulated else "CANN's"
-    print(f"Host time of a launch from generated code, on {runtime} runtime")
-    print("(target: at most 3 times a 1×1 torch.mm on the CPU):")
+    print("Host time of a tuned launch (target: at most 1.5 times a 1×1 torch.mm on the CPU):")
     for name, call in calls.items():
         rounds = [
             (microseconds(call, device), microseconds(partial(torch.mm, one, one), device))
@@ -78,6 +120,8 @@ def main() -> None:
         ]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         print(f"  {name:36} {ours:5.1f} µs against {theirs:3.1f} µs: {ours / theirs:4.1f} times")
+
+    print(f"A call that goes on to the vendor: {passing_on_us(device, x):.2f} µs more (target: 1)")
 
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", IMPORTING]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch_npu_inductor.comparison.result import KernelTime, Kind, UntunedMatmul
 from torch_npu_inductor.results import TuningResult
+from torch_npu_inductor.tuning import size_ranges
 
 Row = dict[str, str]
 
@@ -31,9 +32,12 @@ def kernel_times(rows: Sequence[Row], steps: int) -> tuple[KernelTime, ...]:
 
 
 def untuned_matmuls(
-    rows: Sequence[Row], steps: int, results: Sequence[TuningResult]
+    rows: Sequence[Row], steps: int, results: Sequence[TuningResult], buckets: Sequence[int] = ()
 ) -> tuple[UntunedMatmul, ...]:
-    """The vendor's matmuls in `rows`, but for those that it won by one of `results`."""
+    """The vendor's matmuls in `rows`, but for those that it won by one of `results`.
+
+    Eager mode reports a matmul at the one of its `buckets` that serves its m.
+    """
     times = collections.defaultdict(list)
     for row in rows:
         if _ops(row):
@@ -45,7 +49,7 @@ def untuned_matmuls(
             for result in results
             for part in result.ranges or [result]
             if part.backend == "aten" and (part.n, part.k) == (n, k)
-            if part.m == m or result.ranges
+            if part.m in (m, size_ranges.serving(buckets, m)) or result.ranges
         ]
         if all(part.source == "untuned" for part in left_to_aten):
             reason = next((part.reason for part in left_to_aten), None)

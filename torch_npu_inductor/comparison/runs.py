@@ -43,8 +43,7 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
         torch_npu_inductor.disable()
         with able_to_compile():
             baseline = _profile(step, steps)
-        # An eager matmul is reported only once, and a compiled one at each compilation.
-        first = 0 if chosen.get("eager") else len(torch_npu_inductor.report())
+        first = len(torch_npu_inductor.report())
         torch_npu_inductor.enable(**chosen)
         tuned = _profile(step, steps)
     finally:
@@ -52,11 +51,12 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
             torch_npu_inductor.enable(**chosen)
         else:
             torch_npu_inductor.disable()
+    buckets = chosen["dynamic_m"] if chosen["eager"] else ()
     return Comparison(
         simulated=installation.is_simulated(),
         kernels=kernel_times(tuned, steps),
         baseline_kernels=kernel_times(baseline, steps),
-        untuned=untuned_matmuls(tuned, steps, torch_npu_inductor.report()[first:]),
+        untuned=untuned_matmuls(tuned, steps, torch_npu_inductor.report()[first:], buckets),
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -70,8 +71,7 @@ class Winners:
             self._report(dataclasses.replace(result, m=self._bucket(result.m)), result)
 
     def _bucket(self, m: int) -> int:
-        sizes = self._settings.dynamic_m
-        return next((size for size in sizes if size >= m), sizes[-1]) if sizes else m
+        return size_ranges.serving(self._settings.dynamic_m, m)
 
     def _bucket_of(self, problem: Problem) -> Problem:
         """The problem that stands for this one: itself, if the tuning file has that very m."""
@@ -113,6 +113,8 @@ class Winners:
             settings = dataclasses.replace(settings, mode="replay")
         tuner = Tuner.as_switched(settings)
         decision = tuner.tune(problem, manager.device, offer)
+        if settings.verbose and decision.result.source == "measured":
+            _announce(problem, decision)
         if why_not and decision.result.source == "untuned":
             decision = Decision(dataclasses.replace(decision.result, reason=why_not))
         return decision, tuner.is_repeatable
@@ -133,3 +135,12 @@ class Winners:
         else:
             self._places[key] = results.record(result)
         return self._places[key]
+
+
+def _announce(problem: Problem, decision: Decision) -> None:
+    result = decision.result
+    line = f"torch-npu-inductor: {problem.label}: {result.kernel}"
+    if result.time_us and result.aten_time_us:
+        unit = "simulated µs" if result.simulated else "µs"
+        line += f", {result.time_us:.1f} {unit} against ATen's {result.aten_time_us:.1f}"
+    print(f"{line}; tuned in {decision.seconds:.1f} s", file=sys.stderr)

@@ -12,6 +12,11 @@ def covering(sizes: Sequence[int], lowest: Any, highest: Any) -> list[int]:
     return sorted({size if size < highest else int(highest) for size in sizes if size >= lowest})
 
 
+def serving(sizes: Sequence[int], m: int) -> int:
+    """The one of the ascending `sizes` that serves `m`, which without any serves itself."""
+    return next((size for size in sizes if size >= m), sizes[-1]) if sizes else m
+
+
 def with_m(problem: Problem, m: int) -> Problem:
     """`problem` with `m` rows, its operands laid out in the same order."""
 
