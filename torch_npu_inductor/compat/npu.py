@@ -17,7 +17,7 @@ matmul_settings = torch_npu.npu.matmul
 
 FOLDER = Path(torch_npu.__file__).parent
 INCLUDES = FOLDER / "include", FOLDER / "include/third_party/acl/inc"
-CPP_STANDARD = "c++20" if torch.__version__ >= (2, 12) else "c++17"
+CPP_STANDARD = "c++20" if torch.__version__ >= "2.12" else "c++17"
 BUILDS = [f"{each.__version__} {each.git_version}" for each in (torch.version, torch_npu.version)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch_npu
 
-_Key = torch._C.DispatchKey
+_Key: Any = torch._C.DispatchKey
 _INCLUDED = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _EXCLUDED = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastPrivateUse1)
 

@@ -71,7 +71,7 @@ class _FirstCall:
         if target is aten.matmul_backward.default:
             return self._backward(*args)
         if target is aten.matmul.default:
-            return self._matmul(*args, out=out)
+            return self._matmul(args[0], args[1], out)
         if writes == "self":
             return self._in_place(args, kwargs)
         return self._direct(target, args, kwargs, out)
@@ -155,7 +155,7 @@ class _FirstCall:
     def _has_kernel(self, a: Tensor, b: Tensor) -> bool:
         product = as_product(a, b)
         reading = product and self._read(product.target, (product.a, product.b), {})
-        found = reading and calls.winner_of(reading, None, self._winners)
+        found = calls.winner_of(reading, None, self._winners) if reading else None
         return found is not None and self._is_ours(found[1])
 
     def _read(self, target: Any, args: Arguments, kwargs: dict[str, Any]) -> calls.Reading | None:

@@ -36,7 +36,7 @@ class Winner:
 
     @property
     def kernel(self) -> toolchain.Kernel | None:
-        return self.launcher and self.launcher.kernel_for(self.result.m)
+        return self.launcher.kernel_for(self.result.m) if self.launcher else None
 
 
 class Winners:

@@ -39,7 +39,9 @@ class Launcher:
         self._largest_m = [m for m, _ in plan.routes[:-1]]
         self._has_fallen_back = False
         chip = chip_named(plan.chip)
-        self._kernels = [each and self._load(m, each, chip, verify) for m, each in plan.routes]
+        self._kernels = [
+            self._load(m, each, chip, verify) if each else None for m, each in plan.routes
+        ]
         self._is_float32 = plan.problem.dtype is DType.FLOAT32
         # A model's layers repeat their plans, and each size of a dynamic m has its own launch.
         alike = plan.problem, *self._largest_m, *self._kernels
