@@ -8,6 +8,7 @@ from catlass_templates.errors import BadTemplate
 from catlass_templates.families.dense_space import MatmulTemplate
 from catlass_templates.families.fused import FusedTemplate
 from catlass_templates.families.quant_grouped_space import QuantGroupedTemplate
+from catlass_templates.families.wide import WideTemplate
 from catlass_templates.operands import why_not_operands
 from catlass_templates.problem import Problem
 from catlass_templates.template import KernelConfig, Template
@@ -16,6 +17,7 @@ BUILT_IN: tuple[Template, ...] = (
     MatmulTemplate(),  # Keep it first.
     FusedTemplate(),
     QuantGroupedTemplate(),
+    WideTemplate(),
 )
 _registered: dict[str, Template] = {}
 _exclusive: set[str] = set()

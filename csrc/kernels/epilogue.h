@@ -70,8 +70,8 @@ CATLASS_DEVICE void PartsToUb(const Local<float>& to, const Operand& sums, Regio
 }
 
 // Works through regions in chunks of whole rows, double-buffered: MTE2 loads a chunk while the
-// vector unit computes the one before and MTE3 stores the one before that.
-template <class T>
+// vector unit computes the one before and MTE3 stores the one before that. The bias holds `T`.
+template <class T, class Out = T>
 class Epilogue {
  public:
   CATLASS_DEVICE explicit Epilogue(const Matmul& matmul) : matmul_(matmul) {
@@ -121,7 +121,7 @@ class Epilogue {
     const uint32_t count = region.rows * pitch;
     const Local<float> sum = Buffer<float>(kSums + 3 * slot_);
     const Local<T> bias = Buffer<T>(kBias + slot_);
-    const Local<T> out = Buffer<T>(kOut + slot_);
+    const Local<Out> out = Buffer<Out>(kOut + slot_);
 
     AscendC::WaitFlag<HardEvent::V_MTE2>(slot_);
     PartsToUb(sum, sums, source, parts, part_step);

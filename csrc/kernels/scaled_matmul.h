@@ -7,7 +7,7 @@
 
 namespace npu_inductor {
 
-template <class T>
+template <class T, class Finisher = Epilogue<T>>
 struct ScaledMatmul : TiledKernel<T> {
   static constexpr bool kCrossCoreFlags = true;
 
@@ -25,7 +25,7 @@ struct ScaledMatmul : TiledKernel<T> {
   }
 
   CATLASS_DEVICE static void Run(const Matmul& matmul) {
-    Ring<T>::template Run<Epilogue<T>>(matmul, Operand{}, TileTasks(matmul));
+    Ring<T>::template Run<Finisher>(matmul, Operand{}, TileTasks(matmul));
   }
 };
 

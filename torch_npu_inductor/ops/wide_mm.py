@@ -1,0 +1,49 @@
+"""Products that keep their sums' dtype: mm and its kin with `out_dtype`, and `torch._int_mm`."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from catlass_templates import DType, Problem
+from catlass_templates.families.wide import DTYPE_OPS, INT_MM
+from torch_npu_inductor.ops.mm import Matmul
+from torch_npu_inductor.ops.operands import Tensors
+
+aten = torch.ops.aten
+
+
+class WideMatmul(Matmul):
+    takes_epilogues = False
+    inductor_lowers_it = False  # torch_npu's lowerings lack `out_dtype`.
+    sum_dtype = DType.FLOAT32
+
+    def example(self, m: int, n: int, k: int, dtype: DType, layout: str, batch: int) -> Problem:
+        wider = None if dtype is self.sum_dtype else self.sum_dtype
+        return dataclasses.replace(super().example(m, n, k, dtype, layout, batch), out_dtype=wider)
+
+    def product(self, problem: Problem, tensors: Tensors) -> Tensor:
+        return self.targets[0](*tensors.aten_inputs, tensors.out.dtype, **self._scalars(problem))
+
+
+class IntMm(WideMatmul):
+    has_vendor = False  # torch_npu copies its operands to the CPU.
+    dtypes = (DType.INT8,)
+    sum_dtype = DType.INT32
+
+    def product(self, problem: Problem, tensors: Tensors) -> Tensor:
+        return self.targets[0](tensors.a, tensors.b)
+
+    def product_on_host(self, problem: Problem, tensors: Tensors) -> Tensor:
+        return (tensors.a.double() @ tensors.b.double()).long().int()
+
+
+def _overload(name: str) -> Any:
+    return getattr(aten, name.partition(".")[0]).dtype
+
+
+OPERATORS = [
+    *(WideMatmul(op, _overload(op)) for op in DTYPE_OPS),
+    IntMm(INT_MM, aten._int_mm.default),
+]
