@@ -31,7 +31,9 @@ START = {
 }
 OVERHEAD = {"setup_ns": 1500, "core_ns": 50, "row_ns": 50, "passes": 10}
 # This SoC's profiles reach its nominal peak, and are alone in being slow below 8 rows.
-SOCS = {"Ascend910B4-1": {"cube_efficiency": 0.95, "few_rows_slowdown": 1.5}}
+SOCS = {
+    "Ascend910B4-1": {"cube_efficiency": 0.95, "l2_bytes_per_cycle": 130, "few_rows_slowdown": 1.5}
+}
 # HBM is as fast as on the kernels' clock. The cube is as efficient as in the long replays, which
 # show the vendor at its best: the kernels' clock does not slow under load either.
 GIVEN = {

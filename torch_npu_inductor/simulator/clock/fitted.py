@@ -1,18 +1,18 @@
 """The clock's fitted constants, by architecture. benchmarks/fit_clock.py writes this."""
 
 LAUNCH: dict[int, dict[str, float]] = {
-    2201: {"fixed_ns": 566.0, "vector_core_ns": 41.3, "cube_core_ns": 135.0, "mixed_ns": 4840.0},
+    2201: {"fixed_ns": 566.0, "vector_core_ns": 41.3, "cube_core_ns": 137.0, "mixed_ns": 4780.0},
     3510: {"fixed_ns": 566.0, "cube_core_ns": 56.2, "vector_core_ns": 10.3, "mixed_ns": 2850.0},
 }
 MATMUL: dict[int, dict[str, float]] = {
     2201: {
         "hbm_efficiency": 0.79,
         "cube_efficiency": 0.876,
-        "l2_bytes_per_cycle": 101.0,
-        "overlap": 1.83,
-        "step_cycles": 435.0,
-        "misalignment": 0.408,
-        "scaling_passes": 8.49,
+        "l2_bytes_per_cycle": 98.8,
+        "overlap": 1.86,
+        "step_cycles": 454.0,
+        "misalignment": 0.514,
+        "scaling_passes": 9.04,
         "latency_ns": 1040.0,
     },
     3510: {
@@ -27,18 +27,18 @@ MATMUL: dict[int, dict[str, float]] = {
     },
 }
 VECTOR: dict[int, dict[str, float]] = {
-    2201: {"latency_ns": 1040.0, "bytes_per_cycle": 27.5, "overlap": 9.79},
+    2201: {"latency_ns": 1040.0, "bytes_per_cycle": 27.6, "overlap": 9.79},
     3510: {"latency_ns": 517.0, "bytes_per_cycle": 34.2, "overlap": 2.75},
 }
 OPERATORS: dict[int, dict[str, dict[str, float]]] = {
     2201: {
         "softmax": {"setup_ns": 4920.0, "core_ns": 123.0, "row_ns": 35.0, "passes": 24.0},
-        "broadcast": {"setup_ns": 5120.0, "core_ns": 25.9, "passes": 3.55},
-        "add_rms_norm": {"setup_ns": 234.0, "core_ns": 93.7, "row_ns": 325.0, "passes": 31.0},
+        "broadcast": {"setup_ns": 5120.0, "core_ns": 25.9, "passes": 3.54},
+        "add_rms_norm": {"setup_ns": 234.0, "core_ns": 93.5, "row_ns": 325.0, "passes": 30.9},
         "dynamic_quant": {"setup_ns": 1180.0, "core_ns": 110.0, "row_ns": 166.0, "passes": 12.9},
         "layer_norm": {"setup_ns": 2290.0, "core_ns": 141.0, "row_ns": 96.2, "passes": 10.4},
-        "rms_norm": {"setup_ns": 2130.0, "core_ns": 183.0, "row_ns": 2.76, "passes": 16.8},
-        "swiglu": {"setup_ns": 1420.0, "core_ns": 96.7, "row_ns": 48.8, "passes": 10.8},
+        "rms_norm": {"setup_ns": 2120.0, "core_ns": 183.0, "row_ns": 2.76, "passes": 16.8},
+        "swiglu": {"setup_ns": 1420.0, "core_ns": 96.8, "row_ns": 48.8, "passes": 10.8},
         "transpose": {"setup_ns": 1140.0, "core_ns": 357.0, "passes": 4.92},
         "reduction": {"setup_ns": 1920.0, "core_ns": 278.0, "passes": 12.2},
     },
@@ -51,5 +51,9 @@ OPERATORS: dict[int, dict[str, dict[str, float]]] = {
     },
 }
 SOCS: dict[str, dict[str, float]] = {
-    "Ascend910B4-1": {"cube_efficiency": 1.0, "few_rows_slowdown": 2.24}
+    "Ascend910B4-1": {
+        "cube_efficiency": 1.0,
+        "l2_bytes_per_cycle": 118.0,
+        "few_rows_slowdown": 2.27,
+    }
 }
