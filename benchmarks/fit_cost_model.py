@@ -11,21 +11,25 @@ from catlass_templates.cost import fit as cost_model_fit
 from catlass_templates.cost.model import rates_of, tiling_of, times_us
 from catlass_templates.cost.work import count
 
-PROBLEMS = 110
-FUSED_PROBLEMS = 12
+FUSED_SHARE = 1 / 9
 TYPICAL_ERROR = 0.02  # Errors beyond it count in proportion, not squared.
 LEVEL_WEIGHT = 0.3  # An error that all of a problem's configs share changes no ranking.
 STEPS = 40
 
 
-def measure(folder):
+def measure(options):
     """Each problem's contenders, with their times."""
-    timer = Timer(folder)
-    problems = sample(FOR_FITTING, PROBLEMS)
+    timer = Timer(options.sweeps)
+    problems = sample(FOR_FITTING, options.problems)
     measured = {}
-    for problem in problems + with_epilogues(problems[:FUSED_PROBLEMS]):
+    for problem in problems + with_epilogues(problems[: round(FUSED_SHARE * len(problems))]):
         with timer.sweep(problem) as sweep:
-            times = sweep.contenders()
+            floors = sweep.floors_us()
+            # The model's favourites, and as many from all through the rest, which it may misjudge.
+            half = (options.configs or 2 * len(floors)) // 2
+            rest = sweep.configs[half:]
+            chosen = [*sweep.configs[:half], *rest[:: len(rest) // half + 1]]
+            times = sweep.contenders({config: floors[config] for config in chosen})
         best = min(times.values())
         measured[problem] = {tiling_of(c): time for c, time in times.items() if time < 2 * best}
     return timer.chip, timer.unit, measured
@@ -73,8 +77,8 @@ def fit(chip, measured):
     return dict(zip(present, constants, strict=True)), np.abs(np.expm1(errors(values)))
 
 
-def measure_and_fit(folder):
-    chip, unit, measured = measure(folder)
+def measure_and_fit(options):
+    chip, unit, measured = measure(options)
     constants, errors = fit(chip, measured)
     median, tail = np.percentile(errors, [50, 90])
     print(
@@ -99,5 +103,7 @@ def write(fits):
 
 
 if __name__ == "__main__":
-    options = add_options(argparse.ArgumentParser(description=__doc__)).parse_args()
-    write(for_each_chip(measure_and_fit, options.sweeps))
+    parser = add_options(argparse.ArgumentParser(description=__doc__))
+    parser.add_argument("--problems", type=int, default=110, help="how many matmuls to time")
+    parser.add_argument("--configs", type=int, help="the most configs for each; by default, all")
+    write(for_each_chip(measure_and_fit, parser.parse_args()))

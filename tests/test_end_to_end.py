@@ -22,7 +22,10 @@ def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     assert "The embeddings match" in done.stdout
     assert len(re.findall(r" addmm .* catlass\w+ ", done.stdout)) == linear_layers
     assert len(set(re.findall(r"(catlass_addmm_\d+)\(", done.stderr))) == linear_layers
-    assert not re.search(r"(extern_kernels|aten)\.(addmm|mm)(\.default)?\(", done.stderr)
+    before_the_baseline, _ = done.stderr.split("Comparing with torch_npu alone")
+    assert not re.search(r"(extern_kernels|aten)\.(addmm|mm)(\.default)?\(", before_the_baseline)
+    assert re.search(rf"aten::addmm +{linear_layers} +[\d.]+$", done.stdout, re.MULTILINE)
+    assert re.match(r"The step takes .* simulated µs against", done.stdout.splitlines()[-1])
 
 
 def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
