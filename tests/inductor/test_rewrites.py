@@ -52,3 +52,27 @@ def test_a_bias_that_the_next_kernel_could_add_races_the_bare_product(slow_down,
     run.assert_ran_catlass()
     assert run.results[0].op == winner
     assert sum(run.launched.values()) == 2
+
+
+@pytest.mark.parametrize(
+    "op, shapes",
+    [
+        ("mm", [(64, 32), (32, 32)]),
+        ("addmm", [(32,), (64, 32), (32, 32)]),
+        # Its bmm templates use built-ins of triton-ascend that the simulator refuses.
+    ],
+)
+def test_a_triton_template_is_compiled_verified_and_run_if_it_wins(
+    slow_down, monkeypatch, op, shapes
+):
+    from torch_npu._inductor.kernel import mm
+
+    monkeypatch.setattr(mm, "use_triton_template", lambda layout: True)  # As on a card.
+    slow_down(lambda _, choice: choice.backend != "triton")
+    inputs, options = (seeded(*shape) for shape in shapes), {"max_autotune": True}
+    run = compile_and_check(lambda *x: getattr(torch, op)(*x).relu(), *inputs, options=options)
+    (result,) = run.results
+    assert result.backend == "triton"
+    assert all(c.time_us and not c.rejected for c in result.candidates)
+    assert count_of("triton_tem", run.launched) == 1
+    assert not count_of("catlass", run.launched) and not count_of("aten::", run.launched)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class InterpretedKernel:
     """Stands where Inductor expects an autotuner. There is one tiling, so nothing is measured."""
 
     autotune_cache_info = None
+    launchers = (SimpleNamespace(n_regs=None),)  # A template's benchmark request reads this.
 
     def __init__(self, function: Any, tiling: Tiling, options: dict[str, Any]) -> None:
         self.fn, self._tiling = function, tiling
