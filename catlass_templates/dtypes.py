@@ -12,6 +12,11 @@ class DType(str, Enum):
     INT8 = "int8", 8, "int8_t", 4
     INT32 = "int32", 32, "int32_t", 5
     INT64 = "int64", 64, "int64_t", 6
+    FLOAT8_E4M3FN = "float8_e4m3fn", 8, "float8_e4m3_t", 7
+    FLOAT8_E5M2 = "float8_e5m2", 8, "float8_e5m2_t", 8
+    # MXFP8's scales, which programs also keep as plain bytes. A kernel takes them in pairs.
+    FLOAT8_E8M0FNU = "float8_e8m0fnu", 8, "float8_e8m0_t", 9
+    UINT8 = "uint8", 8, "uint8_t", 9
 
     bits: int
     itemsize: int
@@ -29,3 +34,4 @@ class DType(str, Enum):
 
 
 FLOAT_DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+FP8_DTYPES = (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2)

@@ -7,6 +7,7 @@ from catlass_templates.chips import Chip
 from catlass_templates.errors import BadTemplate
 from catlass_templates.families.dense_space import MatmulTemplate
 from catlass_templates.families.fused import FusedTemplate
+from catlass_templates.families.mx import MxTemplate
 from catlass_templates.families.quant_grouped_space import QuantGroupedTemplate
 from catlass_templates.families.wide import WideTemplate
 from catlass_templates.operands import why_not_operands
@@ -18,6 +19,7 @@ BUILT_IN: tuple[Template, ...] = (
     FusedTemplate(),
     QuantGroupedTemplate(),
     WideTemplate(),
+    MxTemplate(),
 )
 _registered: dict[str, Template] = {}
 _exclusive: set[str] = set()

@@ -13,6 +13,13 @@ constexpr bool kAwaitsA = false;
 template <class Sink>
 constexpr bool kAwaitsA<Sink, std::void_t<decltype(&Sink::AwaitA)>> = true;
 
+// Only MXFP8 has any: see mx_scales.h.
+template <class T, class = void>
+struct TileScales {
+  struct Held {};
+  CATLASS_DEVICE TileScales(const Matmul&, const Tiling&, uint32_t) {}
+};
+
 // Turns tasks into one stream of steps, each an L1 tile of `a` and of `b`. Loads run `stages - 1`
 // steps ahead of the arithmetic, also across the end of a task, so MTE2 never runs dry. L0A and L0B
 // are double-buffered. So is L0C if two tiles fit; if not, unit flags let a tile start in the
@@ -33,6 +40,7 @@ class BlockLoop {
         plan_(tiling_, bias.Exists()),
         a_(matmul.a, plan_.a, tiling_.a_slots > 0),
         b_(matmul.b, plan_.b, tiling_.b_slots > 0),
+        scales_(matmul, tiling_, plan_.bias.End()),
         unit_flags_(2 * tiling_.m * tiling_.n * sizeof(float) > Arch::L0C_SIZE) {
     AscendC::SetHF32Mode(std::is_same_v<T, float> && matmul.allow_hf32);
     // Mmad then fills L0C in the order in which the fixpipe reads it.
@@ -89,6 +97,7 @@ class BlockLoop {
     L1Tile<T> a;
     L1Tile<T> b;
     L1Tile<T> bias;
+    typename TileScales<T>::Held scales;
     bool first;
     bool last;
     bool adds_bias;
@@ -125,11 +134,12 @@ class BlockLoop {
       sink_.AwaitA();
       step.a = a_.Load(buffers_, of_a, task.matrices);
     }
+    if constexpr (kIsMx<T>) step.scales = scales_.Load(buffers_, task, first_k);
     if (step.adds_bias) {
       const Local<T> bias = L1(plan_.bias.At(load_stage_));
       const Region row{task.b_batch, 0, tile.column, 1, tile.columns};
       if (plan_.by_table) {
-        GmRowToL1(bias, given_bias, row);
+        GmRowToL1(bias.template ReinterpretCast<BiasOf<T>>(), given_bias, row);
         step.bias.data = bias;
       } else {
         step.bias = GmToL1(bias, given_bias, row);
@@ -167,7 +177,9 @@ class BlockLoop {
     }
     if (from_table) {
       AscendC::WaitFlag<HardEvent::M_MTE1>(kTableEvent);
-      if constexpr (kBiasTableTakes<T>) L1ToBiasTable(Table(), step.bias.data, b.columns);
+      if constexpr (kBiasTableTakes<BiasOf<T>>) {
+ L1ToBiasTable(Table(), step.bias.data.template ReinterpretCast<BiasOf<T>>(), b.columns);
+}
     }
     // Otherwise the bias comes first, as one more slice.
     const L1Tile<T> ones{L1(0), a.rows, 1, false};
@@ -178,7 +190,7 @@ class BlockLoop {
       const bool last = step.last && end == a.columns;
       const UnitFlag unit_flag = !unit_flags_ ? kNoUnitFlag : last ? kPassUnit : kKeepUnit;
       const Product product{a.rows, b.columns, depth, left.transposed, first, unit_flag};
-      Slice(left, is_bias ? step.bias : b, k, product, from_table && first);
+      Slice(step, left, is_bias ? step.bias : b, k, product, from_table && first);
       k = end;
     }
   }
@@ -187,23 +199,36 @@ class BlockLoop {
     return buffers_.btBuf.template GetBufferByByte<Sum>(0);
   }
 
-  CATLASS_DEVICE void Slice(const L1Tile<T>& a, const L1Tile<T>& b, uint32_t first_k,
+  CATLASS_DEVICE void Slice(const Step& step, const L1Tile<T>& a, const L1Tile<T>& b, uint32_t first_k,
                             const Product& product, bool from_table) {
     const Local<T> l0a = buffers_.l0ABuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0A_SIZE / 2);
     const Local<T> l0b = buffers_.l0BBuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0B_SIZE / 2);
     AscendC::WaitFlag<HardEvent::M_MTE1>(l0_slot_);
+    if constexpr (kIsMx<T>) {
+      scales_.ToL0(buffers_, step.scales, l0a, a, l0b, b, first_k, product.k);
+    } else {
     L1ToL0A(l0a, a, first_k, product.k);
     L1ToL0B(l0b, b, first_k, product.k);
+    }
     AscendC::SetFlag<HardEvent::MTE1_M>(l0_slot_);
     AscendC::WaitFlag<HardEvent::MTE1_M>(l0_slot_);
     if (from_table) {
-      Multiply(L0C(), l0a, l0b, product, Table());
+      MultiplySlice(l0a, l0b, product, Table());
       AscendC::SetFlag<HardEvent::M_MTE1>(kTableEvent);
     } else {
-      Multiply(L0C(), l0a, l0b, product);
+      MultiplySlice(l0a, l0b, product);
     }
     AscendC::SetFlag<HardEvent::M_MTE1>(l0_slot_);
     l0_slot_ ^= 1;
+  }
+
+  template <class... Arguments>
+  CATLASS_DEVICE void MultiplySlice(const Arguments&... arguments) const {
+    if constexpr (kIsMx<T>) {
+      TileScales<T>::Multiply(L0C(), arguments...);
+    } else {
+      Multiply(L0C(), arguments...);
+    }
   }
 
   CATLASS_DEVICE void Store(const Task& task) {
@@ -226,6 +251,7 @@ class BlockLoop {
   const L1Plan<T> plan_;
   TileLoader<T> a_;
   TileLoader<T> b_;
+  TileScales<T> scales_;
   const bool unit_flags_;
   Step steps_[kMaxStages];
   uint32_t pending_ = 0;

@@ -27,11 +27,11 @@ struct L1Plan {
   CATLASS_HOST_DEVICE L1Plan(const Tiling& tiling, bool with_bias) {
     constexpr uint32_t kSize = sizeof(T);
     const uint32_t line = Max(tiling.matrices, 1u) * tiling.k * kSize;
-    by_table = kBiasTableTakes<T> && tiling.n * sizeof(float) <= Arch::BIAS_SIZE;
+    by_table = kBiasTableTakes<BiasOf<T>> && tiling.n * sizeof(float) <= Arch::BIAS_SIZE;
     ones = with_bias && !by_table ? tiling.m * kFractal * kSize : 0;
     a = {ones, tiling.m * line, Max(tiling.a_slots, tiling.stages)};
     b = {a.End(), tiling.n * line, Max(tiling.b_slots, tiling.stages)};
-    const uint32_t row = tiling.n * kSize;
+    const uint32_t row = tiling.n * sizeof(BiasOf<T>);
     const uint32_t bias_bytes = by_table ? RoundUp<Catlass::BYTE_PER_C2>(row) : kFractal * row;
     bias = {b.End(), with_bias ? bias_bytes : 0, tiling.stages};
   }

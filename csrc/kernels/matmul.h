@@ -23,7 +23,8 @@ constexpr uint32_t kMaxExtras = 12;
 // CATLASS's copy from FRACTAL_NZ counts the elements between a tile's panels in 32 bits.
 constexpr int64_t kPanelLinesLimit = int64_t{1} << 20;
 
-enum class DType : int16_t { kAbsent, kFloat16, kBFloat16, kFloat32, kInt8, kInt32, kInt64 };
+// A tensor of MXFP8's scales ends in an axis of two. Each such pair is an element of its operand.
+enum class DType : int16_t { kAbsent, kFloat16, kBFloat16, kFloat32, kInt8, kInt32, kInt64, kFloat8E4M3, kFloat8E5M2, kScalePair };
 
 template <class T>
 constexpr DType kDTypeOf = std::is_same_v<T, half>         ? DType::kFloat16

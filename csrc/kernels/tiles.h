@@ -23,6 +23,13 @@ using Local = AscendC::LocalTensor<T>;
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
 
+// The float8 types, whose products take MXFP8's scales.
+template <class T>
+constexpr bool kIsMx = sizeof(T) == 1 && !std::is_integral_v<T>;
+
+template <class T>
+using BiasOf = std::conditional_t<kIsMx<T>, float, T>;
+
 // What a tile's sides are multiples of. An int8 fractal is 16 by 32, and is transposed in pairs.
 template <class T>
 constexpr uint32_t kTileStep = sizeof(T) == 1 ? 2 * kFractal : kFractal;

@@ -64,6 +64,8 @@ class Call:
     folds_rows: bool = False
     """Whether kernels must see all leading axes of `a`, and of the result, as one."""
     why_not: str | None = None
+    variant: "Operator | None" = None
+    """The variant that read it, if one did."""
 
     @property
     def inputs(self) -> list[Operand]:
@@ -118,14 +120,26 @@ class Operator(ABC):
         self.name, self.targets = name, targets
         self.reported_as = name.partition(".")[0]
         self.vendor_name = f"{targets[0].namespace}.{self.reported_as}"
+        self.variants: list[Operator] = []
+        """Operators of their own for the calls of `targets` that they claim."""
+
+    def claims(self, given: dict[str, Any]) -> bool:
+        """As a variant: whether the call with these arguments is for it."""
+        return False
 
     def read_call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """`read` for a call of one of `targets`, with an `Operand` in the place of each tensor."""
         given = {each.name: each.default_value for each in schema_of(target).arguments}
-        return self.read(given | dict(zip(given, args, strict=False)) | dict(kwargs))
+        given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+        for variant in self.variants:
+            if variant.claims(given):
+                return dataclasses.replace(variant.read(given), variant=variant)
+        return self.read(given)
 
     def read_problem(self, call: Call, out: Operand) -> Problem | str:
         """The problem of a call that gives `out`, or why there is none."""
+        if call.variant and call.variant is not self:
+            return call.variant.read_problem(call, out)
         if dtype_name(out.dtype) not in _DTYPES:
             return f"there are no CATLASS kernels for {dtype_name(out.dtype)}"
         if reason := call.why_no_problem():

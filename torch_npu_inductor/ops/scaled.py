@@ -73,7 +73,7 @@ class ScaledOperator(Operator):
                 return kind((batch, 1, length), (strides.batch, n, step), dtype, device, bound)
             return kind((length,), (step,), dtype, device, bound)
 
-        extras: list[Fenced] = [_GroupList(problem, device)] if along else []
+        extras: list[Fenced] = [GroupList(problem, device)] if along else []
         if quantised:
             (dtype, strides, *_), *for_tokens = scales_of(problem)
             extras.append(row(dtype, strides, 3**0.5 / typical_sum, n if strides.column else 1))
@@ -118,7 +118,7 @@ class _EncodedScale(Fenced):
         self.tensor.copy_(bits.cpu().long() & _SCALE_BITS | _SCALE_FLAG)
 
 
-class _GroupList(Fenced):
+class GroupList(Fenced):
     """It has its values from the start, since they decide the time even if nothing is verified."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:

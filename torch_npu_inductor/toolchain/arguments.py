@@ -29,6 +29,8 @@ ADDRESS_OFFSETS = (
 _ABSENT = (0,) * 8
 # An operand's `dtype` and `element_bytes`, which share a word with its `panel`.
 _TYPE_WORDS = {getattr(torch, each.value): each.abi_code | each.itemsize << 16 for each in DType}
+_SCALE_PAIR = DType.FLOAT8_E8M0FNU.abi_code | 2 << 16
+_TYPE_WORDS |= dict.fromkeys((torch.float8_e8m0fnu, torch.uint8), _SCALE_PAIR)
 # The aclFormat values under which storage is laid out as its strides say: NCHW, NHWC, ND, NCDHW.
 _PLAIN_FORMATS = frozenset((0, 1, 2, 30))
 _FRACTAL_NZ = 29
@@ -75,14 +77,19 @@ def _fields(index: int, tensor: Tensor | None, may_be_weight: bool = False) -> t
         if acl_format != _FRACTAL_NZ or not may_be_weight:
             raise Unusable("one is in a private format, and only weights may be in FRACTAL_NZ")
         return _fractal_fields(tensor, word)
-    strides = tensor.stride()
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if word == _SCALE_PAIR:
+        is_odd = any(step % 2 for step in (*strides[:-1], tensor.data_ptr()))
+        if is_odd or (shape[-1:], strides[-1:]) != ((2,), (1,)):
+            raise Unusable(f"no kernel takes {tensor.dtype}, but for MXFP8's scales in pairs")
+        shape, strides = shape[:-1], tuple(step // 2 for step in strides[:-1])
     if len(strides) == 2:
-        rows, columns = tensor.shape
+        rows, columns = shape
         return (tensor.data_ptr(), word, 1, rows, columns, 0, strides[0], strides[1])
     missing = 3 - len(strides)
     if missing < 0:
         raise Unusable(f"one has {len(strides)} axes")
-    return (tensor.data_ptr(), word, *(1,) * missing, *tensor.shape, *(0,) * missing, *strides)
+    return (tensor.data_ptr(), word, *(1,) * missing, *shape, *(0,) * missing, *strides)
 
 
 def _fractal_fields(tensor: Tensor, word: int) -> tuple[int, ...]:

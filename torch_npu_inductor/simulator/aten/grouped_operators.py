@@ -74,7 +74,7 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
     pitches = operator_costs.pitch(kept.x), operator_costs.pitch(kept.weight)
 
     def body(run: tasks.Run) -> float:
-        spans = _spans(group_list.on_host().tolist(), counted, k if along_k else m)
+        spans = spans_of(group_list.on_host().tolist(), counted, k if along_k else m)
         if not run.timing_only:
             _multiply(target.on_host(), _Operands(*on_host(kept)), spans)
         ranges = _ranges(kept, target, spans)
@@ -154,7 +154,7 @@ def _checked_dtype(call: VendorCall, given: _Operands) -> torch.dtype:
     return dtype
 
 
-def _spans(values: list[int], counted: bool, length: int) -> list[slice]:
+def spans_of(values: list[int], counted: bool, length: int) -> list[slice]:
     bounds = [0, *(itertools.accumulate(values) if counted else values)]
     if bounds != sorted(bounds) or bounds[-1] > length:
         raise Forbidden(

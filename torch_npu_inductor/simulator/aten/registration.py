@@ -17,6 +17,7 @@ from torch_npu_inductor.simulator.aten import (
     collectives,
     grouped_operators,
     matmul_operators,
+    mx_operators,
     norm_operators,
     paged_attention,
     quant_operators,
@@ -44,6 +45,7 @@ _SPECIAL = (
     rotary_operators,
     routing_operators,
     special_operators,
+    mx_operators,  # It replaces two kernels of the others.
 )
 # torch_npu's kernels for these need only the runtime, or call other operators.
 _KEPT = frozenset(

@@ -6,6 +6,7 @@
 #include "ascend_sim/copy_api.h"
 #include "ascend_sim/cube_api.h"
 #include "ascend_sim/launch.h"
+#include "ascend_sim/mx_api.h"
 #include "ascend_sim/sync_api.h"
 #include "ascend_sim/unsupported.h"
 #include "ascend_sim/vector_api.h"

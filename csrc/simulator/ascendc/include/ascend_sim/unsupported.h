@@ -44,13 +44,6 @@ __forceinline__ void LoadData(const LocalTensor<T>&, const LocalTensor<T>&,
   AscendSim::Refuse("LoadData with LoadData3DParamsV2Pro");
 }
 
-template <class T, class U, class Scale>
-__forceinline__ void LoadData(const LocalTensor<T>&, const LocalTensor<U>&,
-                              const LocalTensor<Scale>&, const LoadData2DParamsV2&,
-                              const LoadData2DMxParams&) {
-  AscendSim::Refuse("LoadData with MX scales");
-}
-
 template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR, class Params>
 __forceinline__ void Fixpipe(const AscendSim::Tensor<T>&, const LocalTensor<U>&,
                              const LocalTensor<uint64_t>&, const Params&) {
