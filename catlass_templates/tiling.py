@@ -37,6 +37,8 @@ class Tiling:
     """The cube cores add the ranges of split-K or stream-K, so no vector core has to start."""
     cores: int = 0
     """Unless 0, the most cube cores to start. A few can saturate HBM, and they start sooner."""
+    lead: int = 0
+    """The tiles that each core takes from the originals while the operands are being repacked."""
 
 
 def ceil_div(size: int, part: int) -> int:

@@ -16,7 +16,7 @@ from catlass_templates.operands import (
     needs_epilogue,
     why_not_operands,
 )
-from catlass_templates.problem import DType, Problem
+from catlass_templates.problem import DType, Format, Problem
 from catlass_templates.template import KernelConfig, KernelSource
 from catlass_templates.tiling import FRACTAL, Tiling, ceil_div, evened, round_up
 
@@ -26,6 +26,7 @@ MAX_SPLITS = 16
 MAX_SLOTS = 16
 MAX_MATRICES = 256
 MAX_STREAMED_N = 512
+MAX_LEAD = 255
 _BOUNDS = (
     ("stages", 2, MAX_STAGES),
     ("splits", 1, MAX_SPLITS),
@@ -33,6 +34,7 @@ _BOUNDS = (
     ("b_slots", 0, MAX_SLOTS),
     ("matrices", 1, MAX_MATRICES),
     ("cores", 0, 2**16 - 1),
+    ("lead", 0, MAX_LEAD),
 )
 
 _HEADERS = {
@@ -61,6 +63,7 @@ class MatmulConfig(Tiling, KernelConfig):
             + ("_stagger" if self.stagger else "")
             + ("_oncube" if self.on_cube else "")
             + (f"_cores{self.cores}" if self.cores else "")
+            + (f"_lead{self.lead}" if self.lead else "")
         )
 
     @property
@@ -81,6 +84,10 @@ class MatmulConfig(Tiling, KernelConfig):
             return "the cube cores add only a row of bias, with alpha and beta of 1"
         if self.on_cube and self.splits > 1 and problem.batch * round_up(problem.n) >= 2**26:
             return "the batches have 2^26 columns or more"
+        if self.lead and (not self.repack or self.kernel(problem) != "CubeMatmul"):
+            return "a lead is for repacking before whole tiles that need no epilogue"
+        if reason := _why_not_fractals(problem):
+            return reason
         arch, size = chip.arch, problem.dtype.itemsize
         for buffer, needed, present in (
             ("L1", self.l1_bytes(problem, arch), arch.l1_bytes),
@@ -95,7 +102,7 @@ class MatmulConfig(Tiling, KernelConfig):
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         kernel = self.kernel(problem)
         options = ("a" in self.repack) | ("b" in self.repack) << 1 | self._evens(problem, chip) << 2
-        options |= self.stagger << 3 | self.cores << 16
+        options |= self.stagger << 3 | self.lead << 8 | self.cores << 16
         return KernelSource(
             self.name,
             _text(kernel, problem.dtype, bool(self.repack), self.on_cube),
@@ -170,6 +177,15 @@ class MatmulConfig(Tiling, KernelConfig):
         if self.on_cube and self.splits == 1 and not self.stream:
             return "only split-K and stream-K have ranges to add on the cube cores"
         return None
+
+
+def _why_not_fractals(problem: Problem) -> str | None:
+    if problem.b_format is Format.ND:
+        return None
+    if problem.dtype.itemsize > 2:
+        return "b is in FRACTAL_NZ, but is not 8-bit or 16-bit matrices"
+    lines = problem.n if is_transposed(problem.b, problem.n) else problem.k
+    return "b is in FRACTAL_NZ, with 2^20 lines or more" if round_up(lines) >= 2**20 else None
 
 
 @functools.cache

@@ -1,12 +1,14 @@
 // Runs a kernel on copies of `a` and `b` that are quick to load. A row that is not aligned takes
 // several requests for each line of L2, and a row stride of 65,536 or more takes an instruction for
-// each row. So a first launch has the vector cores copy the operand into FRACTAL_NZ, L1's own
-// layout.
+// each row. So the vector cores copy the operand into FRACTAL_NZ, L1's own layout.
+//
+// For CubeMatmul that is the same launch, and the cube cores need not wait: with a lead, each takes
+// that many tiles from the originals meanwhile. Other kernels follow in a launch of their own.
 #pragma once
 
+#include "kernels/cube_matmul.h"
 #include "kernels/epilogue.h"
-#include "kernels/launch.h"
-#include "kernels/scheduler.h"
+#include "kernels/phases.h"
 
 namespace npu_inductor {
 
@@ -22,6 +24,9 @@ class Repacked : public Inner {
   }
 
   static aclError Launch(const Call& call) {
+    if constexpr (kHasBatchMode && std::is_same_v<Inner, CubeMatmul<T>>) {
+      return Enqueue<Together>(call, call.matmul.cube_cores);
+    } else {
     const Copies copies(call.matmul);
     Call repack = call, inner = call;
     repack.matmul.out = Operand{};
@@ -31,6 +36,7 @@ class Repacked : public Inner {
     inner.matmul.workspace += copies.bytes;
     inner.matmul.workspace_bytes -= copies.bytes;
     return Inner::Launch(inner);
+    }
   }
 
  private:
@@ -65,17 +71,20 @@ class Repacked : public Inner {
   };
 
   struct Repack : KernelBase<T> {
-    CATLASS_DEVICE static void Run(const Matmul& matmul) {
+    // Only the first `most` vector cores work.
+    CATLASS_DEVICE static void Run(const Matmul& matmul, int64_t most = INT64_MAX) {
       if constexpr (g_coreType == AscendC::AIV) {
         const Copies copies(matmul);
+        const int64_t cores = Min(CoresOfOwnSide(), most);
+        if (AscendC::GetBlockIdx() >= cores) return;
         Buffers buffers;
         uint32_t slot = 0;
         for (uint32_t free = 0; free < 2; ++free) {
           AscendC::SetFlag<HardEvent::V_MTE2>(free);
           AscendC::SetFlag<HardEvent::MTE3_V>(free);
         }
-        Copy(buffers, matmul.a, copies.a, slot);
-        Copy(buffers, matmul.b, copies.b, slot);
+        Copy(buffers, matmul.a, copies.a, cores, slot);
+        Copy(buffers, matmul.b, copies.b, cores, slot);
         for (uint32_t free = 0; free < 2; ++free) {
           AscendC::WaitFlag<HardEvent::V_MTE2>(free);
           AscendC::WaitFlag<HardEvent::MTE3_V>(free);
@@ -84,13 +93,12 @@ class Repacked : public Inner {
     }
 
     CATLASS_DEVICE static void Copy(const Buffers& buffers, const Operand& original,
-                                    const Operand& copy, uint32_t& slot) {
+                                    const Operand& copy, int64_t cores, uint32_t& slot) {
       if (copy.panel == original.panel) return;
       Operand from = original.InLines();
       if (from.batch_stride == 0) from.batches = 1;
       const Operand to = copy.InLines();
       const TileScheduler chunks(from, {kChunkLines, kChunkLength});
-      const int64_t cores = AscendC::GetBlockNum() * AscendC::GetSubBlockNum();
       for (int64_t i = AscendC::GetBlockIdx(); i < chunks.Count(); i += cores, slot ^= 1) {
         Chunk(buffers, from, to, chunks.Tile(i), slot);
       }
@@ -122,6 +130,56 @@ class Repacked : public Inner {
       UbToGm(Operand::Dense<T>(first, 1, count, run, to.PanelLines() * kPanel),
              {0, 0, 0, count, run}, panels);
       AscendC::SetFlag<HardEvent::MTE3_V>(slot);
+    }
+  };
+
+  // The cube core's tasks. After the lead, it waits for the copies and puts them in `matmul`.
+  struct Switching {
+    BatchTasks tasks;
+    Matmul& matmul;
+    int64_t lead;
+
+    CATLASS_DEVICE bool Next(Task& task) {
+      const bool more = tasks.Next(task);
+      if (more && lead-- == 0) Switch();
+      return more;
+    }
+
+    CATLASS_DEVICE void Switch() {
+      HandOver<Side::kVector, Side::kCube>();
+      const Copies copies(matmul);
+      matmul.a = copies.a;
+      matmul.b = copies.b;
+    }
+  };
+
+  struct Together : KernelBase<T> {
+    static constexpr bool kCrossCoreFlags = true;
+    static constexpr Start kStart = Start::kInBatch;
+
+    CATLASS_DEVICE static void Run(const Matmul& matmul) {
+      const Tiling tiling = Tiling::Of(matmul);
+      // A resident tile is known by its offset, which means something else in a copy.
+      const bool is_resident = tiling.a_slots > 0 || tiling.b_slots > 0;
+      const int64_t lead = is_resident ? 0 : tiling.options >> kLeadShift & 0xFF;
+      if constexpr (RunsOn(Side::kVector)) {
+        Repack::Run(matmul, lead == 0 ? INT64_MAX : CoresToKeepUp(matmul, lead));
+        HandOver<Side::kVector, Side::kCube>();
+      } else if constexpr (RunsOn(Side::kCube)) {
+        Matmul own = matmul;
+        Switching tasks{BatchTasks(matmul), own, lead};
+        DirectSink<T> sink{matmul.out};
+        BlockLoop<T, DirectSink<T>>(own, matmul.bias, sink).template Run<Switching&>(tasks);
+        if (tasks.lead >= 0) tasks.Switch();
+      }
+    }
+
+    // Any more would take from the cube cores the share of HBM that they need meanwhile.
+    CATLASS_DEVICE static int64_t CoresToKeepUp(const Matmul& matmul, int64_t lead) {
+      constexpr int64_t kProductsEachCycle = 4096, kBytesEachCycle = 36;
+      const Tiling tiling = Tiling::Of(matmul);
+      const int64_t cycles = lead * tiling.m * tiling.n * matmul.a.columns / kProductsEachCycle;
+      return CeilDiv(Copies(matmul).bytes, Max(cycles * kBytesEachCycle, int64_t{1}));
     }
   };
 };

@@ -6,7 +6,8 @@
 namespace npu_inductor {
 
 enum TilingOption : uint32_t { kRepackA = 1, kRepackB = 2, kEvenRows = 4, kStagger = 8 };
-// The options from this bit up are the most cube cores to use, or 0 for all.
+// The options' second byte is the lead of repacked.h. The rest is the most cube cores to use, or 0.
+constexpr uint32_t kLeadShift = 8;
 constexpr uint32_t kCoresShift = 16;
 
 // The launch's parameters, as MatmulConfig gives them. The scheduler reads the first four.

@@ -86,7 +86,8 @@ def test_several_matrices_to_a_step_on_any_problem(chip, dtype, data):
 @settings(max_examples=40)
 @given(data=st.data())
 def test_repacking_on_any_problem(chip, dtype, data):
-    check_drawn(data, chip, problems(dtype), with_fields(repack=st.sampled_from(["a", "b", "ab"])))
+    repack, lead = st.sampled_from(["a", "b", "ab"]), st.sampled_from([0, 0, 1, 2, 200])
+    check_drawn(data, chip, problems(dtype), with_fields(repack=repack, lead=lead))
 
 
 @pytest.mark.parametrize(
