@@ -178,8 +178,8 @@ class BlockLoop {
     if (from_table) {
       AscendC::WaitFlag<HardEvent::M_MTE1>(kTableEvent);
       if constexpr (kBiasTableTakes<BiasOf<T>>) {
- L1ToBiasTable(Table(), step.bias.data.template ReinterpretCast<BiasOf<T>>(), b.columns);
-}
+        L1ToBiasTable(Table(), step.bias.data.template ReinterpretCast<BiasOf<T>>(), b.columns);
+      }
     }
     // Otherwise the bias comes first, as one more slice.
     const L1Tile<T> ones{L1(0), a.rows, 1, false};
@@ -199,16 +199,16 @@ class BlockLoop {
     return buffers_.btBuf.template GetBufferByByte<Sum>(0);
   }
 
-  CATLASS_DEVICE void Slice(const Step& step, const L1Tile<T>& a, const L1Tile<T>& b, uint32_t first_k,
-                            const Product& product, bool from_table) {
+  CATLASS_DEVICE void Slice(const Step& step, const L1Tile<T>& a, const L1Tile<T>& b,
+                            uint32_t first_k, const Product& product, bool from_table) {
     const Local<T> l0a = buffers_.l0ABuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0A_SIZE / 2);
     const Local<T> l0b = buffers_.l0BBuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0B_SIZE / 2);
     AscendC::WaitFlag<HardEvent::M_MTE1>(l0_slot_);
     if constexpr (kIsMx<T>) {
       scales_.ToL0(buffers_, step.scales, l0a, a, l0b, b, first_k, product.k);
     } else {
-    L1ToL0A(l0a, a, first_k, product.k);
-    L1ToL0B(l0b, b, first_k, product.k);
+      L1ToL0A(l0a, a, first_k, product.k);
+      L1ToL0B(l0b, b, first_k, product.k);
     }
     AscendC::SetFlag<HardEvent::MTE1_M>(l0_slot_);
     AscendC::WaitFlag<HardEvent::MTE1_M>(l0_slot_);

@@ -24,7 +24,18 @@ constexpr uint32_t kMaxExtras = 12;
 constexpr int64_t kPanelLinesLimit = int64_t{1} << 20;
 
 // A tensor of MXFP8's scales ends in an axis of two. Each such pair is an element of its operand.
-enum class DType : int16_t { kAbsent, kFloat16, kBFloat16, kFloat32, kInt8, kInt32, kInt64, kFloat8E4M3, kFloat8E5M2, kScalePair };
+enum class DType : int16_t {
+  kAbsent,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kInt8,
+  kInt32,
+  kInt64,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kScalePair
+};
 
 template <class T>
 constexpr DType kDTypeOf = std::is_same_v<T, half>         ? DType::kFloat16

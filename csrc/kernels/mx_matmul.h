@@ -15,7 +15,8 @@ struct MxMatmul : TiledKernel<T, Out> {
   static constexpr bool kTakesFractals = false;
 
   static bool TakesTypes(const Matmul& matmul) {
-    constexpr DType kFp8 = std::is_same_v<T, float8_e4m3_t> ? DType::kFloat8E4M3 : DType::kFloat8E5M2;
+    constexpr DType kFp8 =
+        std::is_same_v<T, float8_e4m3_t> ? DType::kFloat8E4M3 : DType::kFloat8E5M2;
     const Operand* scales = matmul.extras + kGrouped;
     return matmul.a.dtype == kFp8 && matmul.b.dtype == kFp8 && matmul.out.dtype == kDTypeOf<Out> &&
            (!matmul.bias.Exists() || (!kGrouped && matmul.bias.dtype == DType::kFloat32)) &&
@@ -33,9 +34,11 @@ struct MxMatmul : TiledKernel<T, Out> {
     matmul.parameters[0] = RoundUp<kTileStep<T>>(matmul.parameters[0]);
     const int64_t groups = kGrouped ? list.columns : 1;
     return has_shape(out, 1, a.rows, b.columns) && a.batches == 1 &&
-           has_shape(b, groups, a.columns, b.columns) && (!kGrouped || has_shape(list, 1, 1, groups)) &&
+           has_shape(b, groups, a.columns, b.columns) &&
+           (!kGrouped || has_shape(list, 1, 1, groups)) &&
            has_shape(matmul.extras[kGrouped], groups, pairs, b.columns) &&
-           has_shape(matmul.extras[kGrouped + 1], 1, a.rows, pairs) && BroadcastTo(matmul.bias, out);
+           has_shape(matmul.extras[kGrouped + 1], 1, a.rows, pairs) &&
+           BroadcastTo(matmul.bias, out);
   }
 
   static const char* WhyNot(const Matmul& matmul) {
@@ -54,7 +57,8 @@ struct MxMatmul : TiledKernel<T, Out> {
         tiling.options & kStagger) {
       return "the tiles' depths are not multiples of 64, or they stagger or take several matrices";
     }
-    if (matmul.bias.Exists() && tiling.n * sizeof(float) > Arch::BIAS_SIZE) return "the bias does not fit its table";
+    if (matmul.bias.Exists() && tiling.n * sizeof(float) > Arch::BIAS_SIZE)
+      return "the bias does not fit its table";
     const uint32_t start = L1Plan<T>(tiling, matmul.bias.Exists()).bias.End();
     return ScalePlan(tiling, start).b.End() > Arch::L1_SIZE ? "the scales do not fit L1" : nullptr;
   }

@@ -52,8 +52,9 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
         static_cast<uint32_t>(Min(int64_t{plan_.depth}, task.end_k - first_k) / kPairDepth);
     const Region& tile = task.tile;
     const int64_t pair = first_k / kPairDepth;
-    PairsToL1(InL1<half>(buffers, plan_.a, held_), of_a_.At<half>({tile.batch, tile.row, pair, 0, 0}),
-              tile.rows, of_a_.row_stride, of_a_.column_stride);
+    PairsToL1(InL1<half>(buffers, plan_.a, held_),
+              of_a_.At<half>({tile.batch, tile.row, pair, 0, 0}), tile.rows, of_a_.row_stride,
+              of_a_.column_stride);
     PairsToL1(InL1<half>(buffers, plan_.b, held_),
               of_b_.At<half>({task.b_batch, pair, tile.column, 0, 0}), tile.columns,
               of_b_.column_stride, of_b_.row_stride);
@@ -95,7 +96,8 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
   static constexpr uint32_t kBlock = Catlass::BYTE_PER_C0;
 
   template <class U>
-  CATLASS_DEVICE static Local<U> InL1(const Buffers& buffers, const Slots& slots, const Held& held) {
+  CATLASS_DEVICE static Local<U> InL1(const Buffers& buffers, const Slots& slots,
+                                      const Held& held) {
     return buffers.l1Buf.template GetBufferByByte<U>(slots.At(held.slot));
   }
 
@@ -103,7 +105,8 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
   CATLASS_DEVICE void PairsToL1(const Local<half>& l1, const AscendC::GlobalTensor<half>& from,
                                 uint32_t lines, int64_t line_stride, int64_t pair_stride) const {
     if (pair_stride != 1) {
-      return AscendC::DataCopy(l1, from, detail::NdToNz(held_.pairs, lines, pair_stride, held_.pairs));
+      return AscendC::DataCopy(l1, from,
+                               detail::NdToNz(held_.pairs, lines, pair_stride, held_.pairs));
     }
     AscendC::Dn2NzParams copy;
     copy.dnNum = 1;
@@ -130,8 +133,8 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
     return load;
   }
 
-  CATLASS_DEVICE static AscendC::LoadData2DParamsV2 AcrossLines(const L1Tile<T>& b, uint32_t first_k,
-                                                                uint32_t k) {
+  CATLASS_DEVICE static AscendC::LoadData2DParamsV2 AcrossLines(const L1Tile<T>& b,
+                                                                uint32_t first_k, uint32_t k) {
     AscendC::LoadData2DParamsV2 load;
     load.mStartPosition = first_k / kFractal;
     load.kStartPosition = 0;

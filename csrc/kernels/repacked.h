@@ -27,15 +27,15 @@ class Repacked : public Inner {
     if constexpr (kHasBatchMode && std::is_same_v<Inner, CubeMatmul<T>>) {
       return Enqueue<Together>(call, call.matmul.cube_cores);
     } else {
-    const Copies copies(call.matmul);
-    Call repack = call, inner = call;
-    repack.matmul.out = Operand{};
-    if (const aclError error = Enqueue<Repack>(repack, call.matmul.cube_cores)) return error;
-    inner.matmul.a = copies.a;
-    inner.matmul.b = copies.b;
-    inner.matmul.workspace += copies.bytes;
-    inner.matmul.workspace_bytes -= copies.bytes;
-    return Inner::Launch(inner);
+      const Copies copies(call.matmul);
+      Call repack = call, inner = call;
+      repack.matmul.out = Operand{};
+      if (const aclError error = Enqueue<Repack>(repack, call.matmul.cube_cores)) return error;
+      inner.matmul.a = copies.a;
+      inner.matmul.b = copies.b;
+      inner.matmul.workspace += copies.bytes;
+      inner.matmul.workspace_bytes -= copies.bytes;
+      return Inner::Launch(inner);
     }
   }
 

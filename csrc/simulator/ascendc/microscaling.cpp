@@ -108,7 +108,8 @@ void MultiplyValues(const Sums& sums, const Lines& a, Fp8 a_format, const Lines&
       Row sum = {};
       if (sums.accumulates) sum = *kept;
       if (sums.bias.data) sum = reinterpret_cast<const Row*>(sums.bias.data)[j];
-      for (uint64_t i = 0; i < k; ++i) sum += left[row * k + i] * reinterpret_cast<Row*>(columns)[i];
+      for (uint64_t i = 0; i < k; ++i)
+        sum += left[row * k + i] * reinterpret_cast<Row*>(columns)[i];
       *kept = sum;
     }
   }
@@ -122,7 +123,8 @@ void MultiplyShadows(const Sums& sums, const Lines& a, const Lines& b, uint8_t* 
     const bool known = column < sums.n && b.IsKnown(column) &&
                        !(sums.bias.shadow && sums.bias.shadow[column * 4] == kUnknown);
     for (uint64_t row = 0; row < rows; ++row) {
-      uint8_t* const sum = sums.c.shadow + (column / 16 * rows + row) * kL0CRowBytes + column % 16 * 4;
+      uint8_t* const sum =
+          sums.c.shadow + (column / 16 * rows + row) * kL0CRowBytes + column % 16 * 4;
       const bool started = !sums.accumulates || *sum == kKnown;
       std::memset(sum, known && scratch[row] && started ? kKnown : kUnknown, 4);
     }
@@ -185,8 +187,11 @@ void MultiplyScaled(Ref c, Ref a, Fp8 a_format, Ref b, Fp8 b_format, const Ref* 
     const uint64_t fractals = CeilDiv(p.m, 16) * CeilDiv(p.n, 16);
     core.TakeUnits(first_unit, {fractals}, p.unitFlag);
     const microscaling::Lines rows(core, a, p.m, p.k), columns(core, b, p.n, p.k);
-    microscaling::Sums sums{core.Write(c, {fractals * kL0CFractalBytes}), {}, uint64_t(p.m),
-                            uint64_t(p.n), !p.cmatrixInitVal && !bias};
+    microscaling::Sums sums{core.Write(c, {fractals * kL0CFractalBytes}),
+                            {},
+                            uint64_t(p.m),
+                            uint64_t(p.n),
+                            !p.cmatrixInitVal && !bias};
     if (bias) {
       RequireMemory("the bias", *bias, Memory::kBiasTable);
       sums.bias = core.Read(*bias, {columns.fractals * kL0CRowBytes});
@@ -195,7 +200,8 @@ void MultiplyScaled(Ref c, Ref a, Fp8 a_format, Ref b, Fp8 b_format, const Ref* 
                 core.rates.mmad_latency);
     core.ReleaseUnits(first_unit, {fractals}, p.unitFlag);
     uint8_t* const scratch = core.block.storage->scratch;
-    if (core.computes) microscaling::MultiplyValues(sums, rows, a_format, columns, b_format, scratch);
+    if (core.computes)
+      microscaling::MultiplyValues(sums, rows, a_format, columns, b_format, scratch);
     if (core.checks) microscaling::MultiplyShadows(sums, rows, columns, scratch);
   });
 }

@@ -83,7 +83,9 @@ def _grouped(call: VendorCall) -> list[Tensor]:
     names = "x_dtype weight_dtype per_token_scale_dtype scale_dtype"
     dtype = _check(call, a, b, of_a, of_b, names)
     listed = group_list is not None and group_list.dtype == int64 and b.dim() == 3
-    call.require(listed and group_list.shape == b.shape[:1], "group_list is an int64 for each weight")
+    call.require(
+        listed and group_list.shape == b.shape[:1], "group_list is an int64 for each weight"
+    )
     out = a.new_empty(len(a), b.shape[2], dtype=dtype)
     kept, target, ends = snapshot((a, b, of_a, of_b)), Operand.of(out), snapshot(group_list)
     (m, k), n, counted = a.shape, b.shape[2], call["group_list_type"] == 1
