@@ -16,10 +16,12 @@ import torch
 from linear_layers import Layer, layers
 from matplotlib.figure import Figure
 
-from catlass_templates import Chip, DType, Problem, candidates, chip_named
+from catlass_templates import Chip, DType, KernelConfig, Problem, candidates, chip_named
 from torch_npu_inductor import installation
-from torch_npu_inductor.simulator import ascendc, runtime
+from torch_npu_inductor.ops import operator_for
+from torch_npu_inductor.simulator import ascendc, control, runtime
 from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock.launch import GAP_NS
 from torch_npu_inductor.toolchain import Kernel
 
 # Each chip, and the share of its cube's peak that is wanted.
@@ -42,21 +44,34 @@ def rotating(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
             runtime.load().npuSimL2Touch(0, tensor.data_ptr(), tensor.nbytes)
 
 
+def in_a_model(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+    """The activation was just written."""
+    cold(out, a, b)
+    runtime.load().npuSimL2Touch(0, a.data_ptr(), a.nbytes)
+
+
 def times_us(problem: Problem, chip: Chip, count: int, prepare: Prepare = cold) -> dict[str, float]:
-    """Of the first `count` candidates. Nothing is computed, so the operands take no memory."""
-    m, n, k = problem.m, problem.n, problem.k
-    out, a, b = (
-        torch.empty_strided(shape, strides[1:], dtype=torch.bfloat16, device="npu")
-        for shape, strides in (((m, n), problem.out), ((m, k), problem.a), ((k, n), problem.b))
-    )
+    """Of the first `count` candidates."""
+    configs = candidates(problem, chip).fitting[:count]
+    return times_of_us(configs, problem, chip, prepare)
+
+
+def times_of_us(
+    configs: Sequence[KernelConfig], problem: Problem, chip: Chip, prepare: Prepare = cold
+) -> dict[str, float]:
+    """Nothing is computed, so the operands take no memory."""
+    with control.timing_only():
+        tensors = operator_for(problem).operands(problem, torch.device("npu", 0)).tensors
+    *operands, extras = tensors
     times = {}
-    for config in candidates(problem, chip).fitting[:count]:
+    for config in configs:
         kernel = loaded(config.source(problem, chip), chip)
-        workspace = torch.empty(kernel.workspace_bytes(out, a, b), dtype=torch.uint8, device="npu")
+        size = kernel.workspace_bytes(*operands, extras=extras)
+        workspace = torch.empty(size, dtype=torch.uint8, device="npu")
         with ascendc.simulate(timing_only=True, chip=chip) as runs:
-            prepare(out, a, b)
-            kernel(out, a, b, workspace=workspace)
-        times[config.name] = sum(run.duration_ns for run in runs) / 1e3
+            prepare(*operands[:3])
+            kernel(*operands, workspace=workspace, extras=extras)
+        times[config.name] = (sum(run.duration_ns + GAP_NS for run in runs) - GAP_NS) / 1e3
     return times
 
 

@@ -21,7 +21,8 @@ _TRAITS: tuple[tuple[float, Callable[[Tiling], Hashable]], ...] = (
     (0.02, lambda c: (c.m, c.n)),
     (0.01, lambda c: (c.k, c.stages)),
     (0.03, lambda c: (c.splits > 1, c.stream, c.a_slots > 0, c.b_slots > 0, c.matrices > 1)),
-    (0.03, lambda c: c.repack),
+    (0.03, lambda c: (c.repack, c.lead > 0)),
+    (0.01, lambda c: c.cores),
     (0.02, lambda c: c.stagger),
     (0.015, lambda c: c),
 )

@@ -8,13 +8,15 @@ import numpy as np
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost.fit import FITTED
-from catlass_templates.cost.rates import PUBLISHED, VECTOR_LANES, Rates
+from catlass_templates.cost.rates import LEAST_STORE, PUBLISHED, VECTOR_LANES, Rates
 from catlass_templates.cost.work import Array, Copy, VectorWork, Work, count
 from catlass_templates.problem import Problem
 from catlass_templates.template import KernelConfig
 from catlass_templates.tiling import Tiling
 
 AnyTiling = TypeVar("AnyTiling", bound=Tiling)
+_BARRIER_CYCLES = 900  # From the last partial sum's store to the first load's data, and back out.
+_LEAD_SLOWDOWN = 1.2  # Of loads that miss L2 while the vector cores take their share of HBM.
 
 
 def tiling_of(config: KernelConfig) -> Tiling | None:
@@ -36,7 +38,8 @@ def ranked(tilings: Sequence[AnyTiling], problem: Problem, chip: Chip) -> list[A
 
 def rates_of(chip: Chip) -> Rates:
     number = chip.arch.number
-    return Rates(**PUBLISHED[number], vector=VECTOR_LANES, **FITTED[number])
+    published = PUBLISHED[number] | {"vector": VECTOR_LANES, "least_store": LEAST_STORE[number]}
+    return Rates(**published, **FITTED[number])
 
 
 def times_us(work: Work, chip: Chip, rates: Rates) -> Array:
@@ -100,6 +103,13 @@ def times_us(work: Work, chip: Chip, rates: Rates) -> Array:
     for job in (work.repack, work.reduce):
         slowest, lag = on_vectors(job)
         cycles = cycles + np.maximum(slowest, job.hbm_bytes / hbm) + lag
+    adding, lead = work.adding, work.lead
+    row = np.maximum(adding.products / rates.cube, adding.b_bytes / rates.to_l0b)
+    row = np.maximum(row, rates.least_store)
+    fetching = np.maximum(rates.least_load, adding.rows * adding.load_requests * rates.request)
+    cycles = cycles + adding.rows * row + (adding.rows > 0) * (fetching + _BARRIER_CYCLES)
+    unpacked = _LEAD_SLOWDOWN * (load(lead.a) + load(lead.b))
+    cycles = cycles + lead.steps * np.maximum(unpacked - multiplying / tile.steps, 0)
     starting = work.launches * (rates.launch_us + work.mixed * rates.mixed_us)
     starting = starting + work.started * (rates.core_us + work.mixed * rates.mixed_core_us)
     times: Array = rates.once_us + starting + cycles / chip.mhz

@@ -15,6 +15,7 @@ class Rates(NamedTuple):
     to_l0b: Any
     load: Any
     store: Any
+    least_store: Any  # However small it is.
     l2: Any
     vector: Any  # Floats in a cycle.
 
@@ -40,6 +41,7 @@ PUBLISHED: dict[int, dict[str, float]] = {
     2201: {"cube": 4096, "to_l0a": 256, "to_l0b": 128, "load": 153, "store": 121, "l2": 110},
     3510: {"cube": 4096, "to_l0a": 256, "to_l0b": 256, "load": 106, "store": 85, "l2": 100},
 }
+LEAST_STORE = {2201: 85, 3510: 136}
 VECTOR_LANES = 64
 FLOAT32_SLOWDOWN = {2201: 4, 3510: 16}
 HF32_SLOWDOWN = 2

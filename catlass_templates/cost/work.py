@@ -11,18 +11,20 @@ from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
-from catlass_templates.problem import DType, Problem, Strides
+from catlass_templates.problem import DType, Format, Problem, Strides
 from catlass_templates.tiling import FRACTAL, Tiling
 
 Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs.
 LINE_BYTES = 512
 _STRIDE_LIMIT = 65536  # From here on, a load takes an instruction for each row.
+_PANEL_BYTES = 32
+_ADDED_COLUMNS = 512  # That a cube core adds at a time.
 _CHUNK = 4096  # The floats that a vector core takes in at a time.
 _REPACK_CHUNK_BYTES = 80 * LINE_BYTES
 _MOST_STREAM_PARTS = 7
 _FIELDS = attrgetter(
     *("m", "n", "k", "l0_k", "stages", "group", "splits"),
-    *("stream", "a_slots", "b_slots", "matrices", "stagger"),
+    *("stream", "a_slots", "b_slots", "matrices", "stagger", "on_cube", "cores", "lead"),
 )
 
 
@@ -87,6 +89,23 @@ class VectorWork(NamedTuple):
     hbm_bytes: Array = 0
 
 
+class Adding(NamedTuple):
+    """The rows of partial sums that the busiest cube core adds up, and the work for each."""
+
+    rows: Array
+    products: Array
+    b_bytes: Array
+    load_requests: Array
+
+
+class Lead(NamedTuple):
+    """The steps that a core takes on the originals while they are repacked, and one's loads."""
+
+    steps: Array
+    a: Copy
+    b: Copy
+
+
 class Work(NamedTuple):
     launches: Array
     started: Array  # Cube cores, over all the launches.
@@ -97,6 +116,8 @@ class Work(NamedTuple):
     finish: VectorWork  # For each tile.
     repack: VectorWork
     reduce: VectorWork
+    adding: Adding
+    lead: Lead
 
 
 def count(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Work:
@@ -128,15 +149,19 @@ def _requests(length: Array, step: Array, pitch: Array) -> Array:
 
 class _Counter:
     def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
-        self.problem, self.chip, self.cores = problem, chip, chip.cube_cores
+        self.problem, self.chip = problem, chip
         self.size, self.out_size = problem.dtype.itemsize, out_dtype(problem).itemsize
         fields = np.array([_FIELDS(tiling) for tiling in tilings], dtype=float).T
         self.m, self.n, self.k, self.l0_k, self.stages, self.group, splits = fields[:7]
         self.streams, self.keeps_a, self.keeps_b = fields[7:10] > 0
-        self.staggers = fields[11] > 0
+        self.staggers, self.on_cube = fields[11:13] > 0
+        self.cores = np.minimum(np.where(fields[13], fields[13], np.inf), chip.cube_cores)
+        self.lead = fields[14]
+        self.b_in_fractals = problem.b_format is Format.FRACTAL_NZ
         self.along_n = np.array([tiling.along == "n" for tiling in tilings])
         self.packs_a = np.array(["a" in tiling.repack for tiling in tilings])
         self.packs_b = np.array(["b" in tiling.repack for tiling in tilings])
+        self.packs_b &= not self.b_in_fractals
 
         # Groups count as a batch of matrices of their mean size.
         self.batch, heights, self.whole_k = problem.batch, [problem.m], problem.k
@@ -161,7 +186,7 @@ class _Counter:
 
         # Stream-K shares out the steps of the tiles that do not fill a wave.
         self.left_over = self.tiles % self.cores
-        self.may_stream = self.streams.copy()
+        self.adds_on_vectors = (self.is_split | self.streams) & ~self.on_cube
         self.streams &= self.left_over > 0
         share = _ceil(self.left_over * self.steps, self.cores)
         self.share = np.maximum(share, _ceil(self.steps, _MOST_STREAM_PARTS))
@@ -189,18 +214,21 @@ class _Counter:
         parts = np.where(self.streams, _ceil(self.steps, self.share) + 0.5, self.parts)
         last_bytes = last_tiles * np.where(self.streams, area * 4 * parts, written)
         half = _ceil(self.rows, 2) * self.columns * self.uses_ring
-        more_launches = 1 * (self.is_split | self.streams) + (self.packs_a | self.packs_b)
+        packs, has_ranges = self.packs_a | self.packs_b, self.is_split | self.streams
+        packs_apart = packs & (has_ranges | self.uses_ring)
         started = np.where(self.streams, self.cores, np.minimum(self.tiles, self.cores))
         return Work(
-            launches=1 + more_launches,
-            started=started + more_launches * self.cores,
-            mixed=(more_launches > 0) | self.uses_ring | self.may_stream,
+            launches=1 + packs_apart,
+            started=np.where(packs, self.cores + started * packs_apart, started),
+            mixed=packs | self.uses_ring | self.adds_on_vectors,
             tile=self._tile(),
             waves=self._waves(area, written),
             last_bytes=last_bytes,
             finish=self._epilogue(half, half / _CHUNK, 1, self.sum_size),
             repack=self._repack(),
-            reduce=self._reduce(parts),
+            reduce=self._reduce(parts, 2 * started),
+            adding=self._adding(parts, started),
+            lead=Lead(np.minimum(self.lead, self.turns) * self.steps, *self._loads(False, False)),
         )
 
     def _tile(self) -> Tile:
@@ -224,6 +252,7 @@ class _Counter:
         # A run stays in one strip, so only the ragged tiles at the strips' ends shorten it.
         short = np.where(self.keeps_a, 1, self.height / self.down / self.rows)
         narrow = np.where(self.keeps_b, 1, problem.n / self.across / self.columns)
+        a, b = self._loads(self.packs_a, self.packs_b)
         return Tile(
             steps=self.steps,
             stages=self.stages,
@@ -233,14 +262,30 @@ class _Counter:
             products=rows * columns * depth * slowdown,
             a_bytes=rows * depth * size,
             b_bytes=columns * depth * size,
-            a=self._load(problem.a, problem.k, False, self.rows, self.m, self.packs_a),
-            b=self._load(problem.b, problem.n, True, self.columns, self.n, self.packs_b),
+            a=a,
+            b=b,
             bias=Copy(adds_bias(problem) * ~self.in_floats, 1, self.columns * size, converts=True),
             store=Copy(1, requests, self.rows * self.columns * size_out),
             fills_l0c=8 * self.m * self.n > self.chip.arch.l0c_bytes,
             waste=(1 - short * narrow) * (self.turns > 1),
             uneven_waste=np.clip(1 - thinnest, 0, 1) / np.maximum(self.turns, 1),
         )
+
+    def _loads(self, packs_a: Array, packs_b: Array) -> tuple[Copy, Copy]:
+        problem, packed_b = self.problem, np.bool_(packs_b | self.b_in_fractals)
+        return (
+            self._load(problem.a, problem.k, False, self.rows, self.m, np.bool_(packs_a)),
+            self._load(problem.b, problem.n, True, self.columns, self.n, packed_b),
+        )
+
+    def _is_one_stretch(self) -> Array:
+        """Whether a tile of `b` is one panel of FRACTAL_NZ, or has all the lines of its panels."""
+        problem, depth = self.problem, np.minimum(self.k, self.depth)
+        if is_transposed(problem.b, problem.n):
+            length, has_all_lines = depth, self.across == 1
+        else:
+            length, has_all_lines = self.columns, depth == self.whole_k
+        return self.b_in_fractals & (has_all_lines | (length * self.size <= _PANEL_BYTES))
 
     def _load(
         self, strides: Strides, width: int, is_b: bool, extent: Array, side: Array, packed: Array
@@ -289,7 +334,9 @@ class _Counter:
         cut, swept = (matrices + levels / stacked) / all_matrices, (matrices + swept) / all_matrices
         cut_in_runs = np.clip(first / (all_matrices * stacked), done / tiles, done > 0)
         # Runs start at this many different places along a strip.
-        starts = np.minimum(cores / np.gcd(np.int64(all_matrices * stacked), cores), length)
+        starts = np.minimum(
+            cores / np.gcd(np.int64(all_matrices * stacked), np.int64(cores)), length
+        )
         swept_in_runs = np.clip(done / cores * starts / (length * all_matrices), done / tiles, 1)
         cut, swept = np.where(in_runs, cut_in_runs, cut), np.where(in_runs, swept_in_runs, swept)
 
@@ -340,6 +387,7 @@ class _Counter:
 
         missed_a = missed(cold_a, self.keeps_a) * own_a * a_tile * ~self.packs_a
         missed_b = missed(cold_b, self.keeps_b) * own_b * b_tile * ~self.packs_b
+        missed_b *= ~self._is_one_stretch()  # Only a strided read waits for each line.
         # The cores reload at different times, so L2 sees the mean.
         kept = is_later * (1 - 1 / length) * (a_tile * self.keeps_a + b_tile * self.keeps_b)
         # A wave's results leave while the next one is computed.
@@ -380,22 +428,32 @@ class _Counter:
             written_bytes=elements * self.out_size,
         )
 
-    def _reduce(self, parts: Array) -> VectorWork:
-        """The second launch of split-K or stream-K."""
-        problem, vectors = self.problem, self.chip.vector_cores
+    def _adding(self, parts: Array, cores: Array) -> Adding:
+        """The second phase of split-K or stream-K, on the cube cores."""
+        problem = self.problem
+        width = np.where(self.streams, self.columns, min(problem.n, _ADDED_COLUMNS))
+        split = self.is_split * float(self.batch * problem.m * _ceil(problem.n, _ADDED_COLUMNS))
+        rows = self.on_cube * _ceil(split + self.streams * self.left_over * self.rows, cores)
+        floats = _round_up(parts, 8) * _round_up(width)
+        products = FRACTAL * floats * FLOAT32_SLOWDOWN[self.chip.arch.number]
+        return Adding(rows, products, 4 * floats, parts * _ceil(4 * width, LINE_BYTES))
+
+    def _reduce(self, parts: Array, vectors: Array) -> VectorWork:
+        """The same on the vector cores."""
+        problem = self.problem
         width = np.where(self.streams, self.columns, min(problem.n, 256))
         height = np.maximum(_CHUNK // (np.ceil(parts) * np.where(self.streams, width, 256)), 1)
-        strip = _ceil(self.rows, vectors // np.maximum(self.left_over, 1))
+        strip = _ceil(self.rows * self.left_over, vectors)
         split = _ceil(self.batch * _ceil(problem.m, height) * _ceil(problem.n, 256), vectors)
-        chunks = np.where(self.streams, _ceil(strip, height), split * self.is_split)
-        rows = np.where(self.streams, strip, chunks * np.minimum(height, problem.m))
+        chunks = np.where(self.streams, _ceil(strip, height), split) * self.adds_on_vectors
+        rows = np.where(self.streams, strip * (chunks > 0), chunks * np.minimum(height, problem.m))
         job = self._epilogue(rows * width, chunks, parts, 4)
         outputs = self.streams * self.left_over * self.rows * self.columns
         outputs = outputs + self.is_split * float(self.batch * problem.m * problem.n)
         return job._replace(hbm_bytes=outputs * self.out_size)
 
     def _repack(self) -> VectorWork:
-        size = self.packs_a * self.a_bytes + self.packs_b * self.b_bytes
+        size = (self.packs_a * self.a_bytes + self.packs_b * self.b_bytes) * (self.lead == 0)
         chunks = _ceil(size, _REPACK_CHUNK_BYTES * self.chip.vector_cores)
         each = chunks * np.minimum(size, _REPACK_CHUNK_BYTES)
         # Rows are repacked for being unaligned, which takes about twice as long to read.

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
-from catlass_templates.chips import Chip
+from catlass_templates.chips import ATLAS_A2, Chip
 from catlass_templates.cost.model import ranked
 from catlass_templates.families.dense import (
+    MAX_LEAD,
     MAX_MATRICES,
     MAX_SIDE,
     MAX_SLOTS,
@@ -15,7 +17,7 @@ from catlass_templates.families.dense import (
     MatmulConfig,
 )
 from catlass_templates.operands import is_transposed, needs_epilogue, why_not_operands
-from catlass_templates.problem import Problem, Strides
+from catlass_templates.problem import Format, Problem, Strides
 from catlass_templates.template import Template
 from catlass_templates.tiling import FRACTAL, ceil_div, evened, round_up
 
@@ -23,6 +25,9 @@ _SIDES = (16, 32, 64, 128, 256, 512)
 _ROW_BYTES = (256, 512, 1024, 2048, 4096)  # Of an L1 tile along k.
 _L2_LINE = 512
 _STRIDE_LIMIT = 65536
+_MOST_DECODED_ROWS = 64
+_CORE_BYTES_A_CYCLE = 80  # Of HBM's nominal rate, about what one core can ask for.
+_MOST_ADDED_ON_950 = 8192  # Outputs for each core. Its cube is slow in float32.
 
 
 class MatmulTemplate(Template):
@@ -31,7 +36,7 @@ class MatmulTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[MatmulConfig]:
         if why_not_operands(problem):
             return []
-        return ranked(list(space(problem, chip)), problem, chip)
+        return ranked(list(space(problem, chip, _adds_on_cube(problem, chip))), problem, chip)
 
     def config_from(
         self, fields: dict[str, Any], problem: Problem, chip: Chip
@@ -39,8 +44,61 @@ class MatmulTemplate(Template):
         return MatmulConfig.from_dict(fields)
 
 
-def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+def space(problem: Problem, chip: Chip, on_cube: bool = False) -> Iterator[MatmulConfig]:
     """Every config considered for `problem`. All fit the chip's buffers."""
+    configs = dict.fromkeys(_on_all_cores(problem, chip))
+    for cores in fewer_cores(problem, chip):
+        configs |= dict.fromkeys(_on_fewer_cores(problem, replace(chip, cube_cores=cores)))
+    for config in configs:
+        if on_cube and (config.stream or config.splits > 1):
+            config = _with(config, on_cube=True)
+            if config.l1_bytes(problem, chip.arch) > chip.arch.l1_bytes:  # It now has the bias.
+                continue
+        yield config
+
+
+def fewer_cores(problem: Problem, chip: Chip) -> list[int]:
+    """With few rows, this many cores may already take all that HBM gives. They start sooner."""
+    if problem.m > _MOST_DECODED_ROWS or problem.grouped_along:
+        return []
+    enough = chip.hbm_gb_s * 1000 / chip.mhz / _CORE_BYTES_A_CYCLE
+    shares = (0.7, 1, 1.3) if problem.b_format is Format.FRACTAL_NZ else (1.05, 1.3)
+    counts = {math.ceil(enough * share) for share in shares}
+    return sorted(cores for cores in counts if cores < chip.cube_cores)
+
+
+def with_resident_a(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+    """`config` with as many stages as fit beside all of its rows of `a`, if two do."""
+    steps = ceil_div(problem.k, config.k)
+    for stages in range(MAX_STAGES, 1, -1):
+        slots = round_up(stages, steps)
+        resident = _with(config, stages=stages, group=1, along="m", a_slots=slots)
+        if slots <= MAX_SLOTS and resident.l1_bytes(problem, chip.arch) <= chip.arch.l1_bytes:
+            yield resident
+            return
+
+
+def _on_fewer_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+    """`chip` has only those cores."""
+    for config in _tilings(problem, chip, with_splits=False):
+        if config.m < problem.m or _is_wide(problem):
+            continue
+        if problem.batch * ceil_div(problem.n, config.n) <= chip.cube_cores:
+            yield config
+            continue
+        config = _with(config, cores=chip.cube_cores)
+        yield config
+        yield from with_resident_a(config, problem, chip)
+
+
+def _adds_on_cube(problem: Problem, chip: Chip) -> bool:
+    """Whether adding ranges of k there takes less than to start the vector cores."""
+    outputs = problem.batch * problem.m * problem.n
+    is_quick = chip.arch == ATLAS_A2 or outputs <= _MOST_ADDED_ON_950 * chip.cube_cores
+    return is_quick and not needs_epilogue(problem)
+
+
+def _on_all_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     repack = _worth_repacking(problem)
     is_wide = _is_wide(problem)
     for config in _tilings(problem, chip):
@@ -48,13 +106,33 @@ def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
         variants = [config, *_schedules(config, problem, chip)] if is_large else [config]
         if repack and (is_large or is_wide):
             variants += [_with(variant, repack=repack) for variant in variants]
+        if is_large:
+            variants += _with_leads(config, problem, chip, repack)
         # A card may gain more or less from staggering than the model thinks, so offer both.
         if is_large and _can_stagger(config.m, config.n, config.k * config.splits, problem):
             variants.append(_with(config, stagger=not config.stagger))
         yield from variants
 
 
-def _tilings(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+def _with_leads(
+    config: MatmulConfig, problem: Problem, chip: Chip, repack: str
+) -> list[MatmulConfig]:
+    """Where there are many waves, the later ones can run on a copy that is made meanwhile.
+
+    On Atlas A2 that also suits an aligned `a`: the largest tile takes as long to load from rows as
+    to multiply, and longer if `a` is transposed.
+    """
+    tiles = problem.batch * ceil_div(problem.m, config.m) * ceil_div(problem.n, config.n)
+    waves, fills_l0c = tiles // chip.cube_cores, 8 * config.m * config.n > chip.arch.l0c_bytes
+    if not repack and chip.arch == ATLAS_A2 and fills_l0c and problem.n >= 8 * config.n:
+        repack = "a"
+    if not repack or waves < 3 or config.splits > 1 or needs_epilogue(problem):
+        return []
+    leads = {min(ceil_div(waves, share), MAX_LEAD) for share in (3, 6)}
+    return [_with(config, repack=repack, lead=lead) for lead in sorted(leads)]
+
+
+def _tilings(problem: Problem, chip: Chip, with_splits: bool = True) -> Iterator[MatmulConfig]:
     arch, size = chip.arch, problem.dtype.itemsize
     depths = sorted({min(row_bytes // size, round_up(problem.k)) for row_bytes in _ROW_BYTES})
     for m, n in _tile_shapes(problem, chip):
@@ -66,7 +144,9 @@ def _tilings(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
         group, along = _bands(m, n, problem, chip)
         for k in sorted({*depths, _deepest(m, n, l0_k, problem, chip)} - {0}):
             most_splits = min(chip.cube_cores // tiles, problem.k // k, MAX_SPLITS)
-            for splits in sorted({1, max(most_splits, 1)}):
+            # Each core that starts costs time too.
+            choices = {most_splits, ceil_div(most_splits, 2)} if with_splits else set()
+            for splits in sorted({1, *choices} - {0}):
                 most_stages = min(arch.l1_bytes // ((m + n) * k * size), MAX_STAGES)
                 stagger = arch.staggers and _can_stagger(m, n, k * splits, problem)
                 for stages in range(most_stages, 1, -1):
@@ -86,7 +166,8 @@ def _can_stagger(m: int, n: int, depth: int, problem: Problem) -> bool:
 
 def _deepest(m: int, n: int, l0_k: int, problem: Problem, chip: Chip) -> int:
     """Where no line in memory runs along k, any depth is aligned: the most that fits, else 0."""
-    if not is_transposed(problem.a, problem.k) or is_transposed(problem.b, problem.n):
+    b_runs_along_k = is_transposed(problem.b, problem.n) and problem.b_format is Format.ND
+    if not is_transposed(problem.a, problem.k) or b_runs_along_k:
         return 0
     k = chip.arch.l1_bytes // (2 * (m + n) * problem.dtype.itemsize) // l0_k * l0_k
     return k if k <= min(problem.k, MAX_SIDE) else 0
@@ -156,14 +237,15 @@ def _is_large(config: MatmulConfig, problem: Problem, chip: Chip) -> bool:
 
 
 def _line_strides(problem: Problem) -> tuple[int, int]:
-    """From one contiguous line of `a`, and of `b`, to the next. 0 if there is only one."""
+    """From one contiguous line of `a`, and of `b`, to the next. 0 if there are no such."""
 
     def stride(strides: Strides, rows: int, columns: int) -> int:
         if is_transposed(strides, columns):
             return strides.column if columns > 1 else 0
         return strides.row if rows > 1 else 0
 
-    return stride(problem.a, problem.m, problem.k), stride(problem.b, problem.k, problem.n)
+    of_b = stride(problem.b, problem.k, problem.n) if problem.b_format is Format.ND else 0
+    return stride(problem.a, problem.m, problem.k), of_b
 
 
 def _is_wide(problem: Problem) -> bool:

@@ -2,20 +2,23 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost.model import ranked
 from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
+from catlass_templates.families.dense_space import fewer_cores, with_resident_a
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Problem
 from catlass_templates.template import Template
-from catlass_templates.tiling import FRACTAL, ceil_div
+from catlass_templates.tiling import FRACTAL, ceil_div, round_up
 
 _HEIGHTS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 _DEPTH_BYTES = (128, 256, 512, 1024, 2048, 4096)
+_LEAST_FULLNESS = 0.85
 
 
 class QuantGroupedTemplate(Template):
@@ -37,6 +40,18 @@ class QuantGroupedTemplate(Template):
 
 def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     """Every tiling considered for `problem`."""
+    core_counts = fewer_cores(problem, chip)
+    for tiling in _tilings(problem, chip):
+        yield tiling
+        tiles = problem.batch * ceil_div(problem.n, tiling.n)
+        for cores in core_counts if tiling.m >= problem.m else ():
+            if cores < tiles and tiles >= _LEAST_FULLNESS * round_up(tiles, cores):
+                limited = replace(tiling, cores=cores)
+                yield limited
+                yield from with_resident_a(limited, problem, chip)
+
+
+def _tilings(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     arch, size, step = chip.arch, problem.dtype.itemsize, tile_step(problem.dtype)
 
     def sides(choices: tuple[int, ...], whole: int) -> list[int]:

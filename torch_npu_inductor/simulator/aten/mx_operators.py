@@ -30,7 +30,7 @@ _BLOCK, _PAIR = 32, 64
 
 
 def kernels() -> dict[str, Kernel]:
-    """Device kernels by operator name. The matmuls leave other dtypes to those that they replace."""
+    """Device kernels by operator name. The matmuls leave other dtypes to those they replace."""
     others = quant_operators.kernels() | grouped_operators.kernels()
     npu = torch.ops.npu
     made = {
