@@ -17,7 +17,7 @@ on_both_architectures = pytest.mark.parametrize("chip", [A2, ASCEND_950], ids=["
 
 
 def in_each_dtype(problem):
-    if problem.dtype is DType.INT8:
+    if problem.dtype.itemsize == 1:
         return [replace(problem, out_dtype=dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)]
     return [
         replace(problem, dtype=dtype, extras=tuple(x._replace(dtype=dtype) for x in problem.extras))
@@ -54,7 +54,7 @@ def test_every_family_compiles_without_a_warning_for_the_simulator(chip, side):
 
 def test_the_families_reach_every_header_and_operation():
     kernels = installation.CSRC / "kernels"
-    reached, pending = {kernels / "starter/kernel.h"}, [s.text for s in sources(A2, "host")]
+    reached, pending = {kernels / "starter/kernel.h"}, [s.text for s in sources(ASCEND_950, "host")]
     while pending:
         named = {kernels / name for name in re.findall('#include "kernels/(.*)"', pending.pop())}
         pending += [path.read_text() for path in named - reached]

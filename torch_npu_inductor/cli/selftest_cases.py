@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from catlass_templates import Chip, DType, KernelConfig, MatmulConfig, Problem, Strides
+from catlass_templates.chips import ASCEND_950
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.families.dense_space import MatmulTemplate
 from catlass_templates.families.fused import FusedConfig
+from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, MxConfig, mx_problem
 from catlass_templates.families.quant_grouped import (
     GROUPED_MATMUL,
     GROUPED_MM,
@@ -32,7 +34,7 @@ def cases(chip: Chip) -> list[Case]:
     # Only this one is chosen for speed. The others' tiles are chosen to reach their code.
     large = Problem.dense(2048, 2048, 2048)
     best = Case("first choice", large, MatmulTemplate().configs(large, chip)[0])
-    return [*_on_the_cube(chip), *_schedules(), *_fused(), *_int8_and_grouped(), best]
+    return [*_on_the_cube(chip), *_schedules(), *_fused(), *_int8_and_grouped(), *_mx(chip), best]
 
 
 def _on_the_cube(chip: Chip) -> list[Case]:
@@ -63,6 +65,11 @@ def _schedules() -> list[Case]:
         Case("stream-K", plain, replace(_TILES, stream=True)),
         Case("stream-K on the cube", plain, replace(_TILES, stream=True, on_cube=True, cores=10)),
         Case("repacked", Problem.dense(_M, _N + 1, _K + 1), replace(_TILES, repack="ab")),
+        Case(
+            "repacked behind a lead",
+            Problem.dense(_M, _N, _K, layout="TN"),
+            replace(_TILES, repack="a", lead=1),
+        ),
     ]
 
 
@@ -93,6 +100,16 @@ def _fused() -> list[Case]:
         Case("fused, split-K", deep, FusedConfig(replace(_TILES, splits=8))),
         Case("fused cast", narrowed, FusedConfig(_TILES)),
     ]
+
+
+def _mx(chip: Chip) -> list[Case]:
+    dense = mx_problem(MX_MATMUL, _M, _N, 1216, DType.FLOAT8_E4M3FN)
+    grouped = mx_problem(GROUPED_MX_MATMUL, _M, 800, 576, DType.FLOAT8_E5M2, "NN", groups=4)
+    found = [
+        Case("MXFP8", replace(dense, bias=_ROW, bias_dtype=DType.FLOAT32), MxConfig(_TILES)),
+        Case("grouped MXFP8", grouped, MxConfig(_TILES)),
+    ]
+    return found if chip.arch == ASCEND_950 else []
 
 
 def _int8_and_grouped() -> list[Case]:
