@@ -214,8 +214,8 @@ class _Counter:
         parts = np.where(self.streams, _ceil(self.steps, self.share) + 0.5, self.parts)
         last_bytes = last_tiles * np.where(self.streams, area * 4 * parts, written)
         half = _ceil(self.rows, 2) * self.columns * self.uses_ring
-        packs, has_ranges = self.packs_a | self.packs_b, self.is_split | self.streams
-        packs_apart = packs & (has_ranges | self.uses_ring)
+        packs = self.packs_a | self.packs_b
+        packs_apart = packs & (self.is_split | self.adds_on_vectors | self.uses_ring)
         started = np.where(self.streams, self.cores, np.minimum(self.tiles, self.cores))
         return Work(
             launches=1 + packs_apart,

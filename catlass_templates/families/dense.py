@@ -84,8 +84,9 @@ class MatmulConfig(Tiling, KernelConfig):
             return "the cube cores add only a row of bias, with alpha and beta of 1"
         if self.on_cube and self.splits > 1 and problem.batch * round_up(problem.n) >= 2**26:
             return "the batches have 2^26 columns or more"
-        if self.lead and (not self.repack or self.kernel(problem) != "CubeMatmul"):
-            return "a lead is for repacking before whole tiles that need no epilogue"
+        on_cubes_alone = self.kernel(problem) == "CubeMatmul" or (self.stream and self.on_cube)
+        if self.lead and not (self.repack and on_cubes_alone):
+            return "a lead is for repacking, with no split and no other work for the vector cores"
         if reason := _why_not_fractals(problem):
             return reason
         arch, size = chip.arch, problem.dtype.itemsize

@@ -14,6 +14,7 @@ from catlass_templates.families.dense import (
     MAX_SLOTS,
     MAX_SPLITS,
     MAX_STAGES,
+    MAX_STREAMED_N,
     MatmulConfig,
 )
 from catlass_templates.operands import is_transposed, needs_epilogue, why_not_operands
@@ -129,7 +130,13 @@ def _with_leads(
     if not repack or waves < 3 or config.splits > 1 or needs_epilogue(problem):
         return []
     leads = {min(ceil_div(waves, share), MAX_LEAD) for share in (3, 6)}
-    return [_with(config, repack=repack, lead=lead) for lead in sorted(leads)]
+    streams = bool(tiles % chip.cube_cores) and problem.k >= 4 * config.k
+    streams &= _adds_on_cube(problem, chip) and config.n <= MAX_STREAMED_N
+    return [
+        _with(config, repack=repack, lead=lead, stream=stream, on_cube=stream)
+        for lead in sorted(leads)
+        for stream in sorted({False, streams})
+    ]
 
 
 def _tilings(problem: Problem, chip: Chip, with_splits: bool = True) -> Iterator[MatmulConfig]:

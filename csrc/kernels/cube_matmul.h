@@ -41,8 +41,19 @@ class BatchTasks {
   int64_t end_;
 };
 
+// A kernel that `kTakesWatcher` runs on cube cores alone, and passes its tasks through a watcher,
+// which may change the operands between two of them.
+struct Unwatched {
+  template <class Tasks>
+  CATLASS_DEVICE Tasks Of(Tasks tasks) const {
+    return tasks;
+  }
+};
+
 template <class T>
 struct CubeMatmul : TiledKernel<T> {
+  static constexpr bool kTakesWatcher = true;
+
   static const char* WhyNot(const Matmul& matmul) {
     const Operand& bias = matmul.bias;
     if (matmul.alpha != 1 || (bias.Exists() && matmul.beta != 1)) return "alpha or beta is not 1";
@@ -56,10 +67,11 @@ struct CubeMatmul : TiledKernel<T> {
     return Enqueue<CubeMatmul>(call, TileCount(call.matmul));
   }
 
-  CATLASS_DEVICE static void Run(const Matmul& matmul) {
+  template <class Watcher = Unwatched>
+  CATLASS_DEVICE static void Run(const Matmul& matmul, Watcher&& watcher = {}) {
     if constexpr (g_coreType == AscendC::AIC) {
       DirectSink<T> sink{matmul.out};
-      BlockLoop<T, DirectSink<T>>(matmul, matmul.bias, sink).Run(BatchTasks(matmul));
+      BlockLoop<T, DirectSink<T>>(matmul, matmul.bias, sink).Run(watcher.Of(BatchTasks(matmul)));
     }
   }
 };

@@ -20,19 +20,20 @@ CATLASS_DEVICE int64_t CoresOfOwnSide() {
   return AscendC::GetBlockNum() * (RunsOn(Side::kVector) ? AscendC::GetSubBlockNum() : 1);
 }
 
-// The modes of a cross-core flag, and the two ids that Ring leaves to a barrier.
+// The modes of a cross-core flag, and ids that Ring leaves to a barrier: the last is for each side.
 constexpr uint8_t kAllOfOneSide = 0;
 constexpr uint8_t kWithinBlock = 2;
 constexpr uint16_t kPhaseFlag = 2;
-constexpr uint16_t kBarrierFlag = 3;
+template <Side kSide>
+constexpr uint16_t kBarrierFlag = kSide == Side::kCube ? 3 : 4;
 
 // Every core calls it once. Whatever `kFrom` has stored in any block, `kTo` may then load.
 template <Side kFrom, Side kTo>
 CATLASS_DEVICE void HandOver() {
   constexpr pipe_t kStores = kFrom == Side::kCube ? PIPE_FIX : PIPE_MTE3;
   if constexpr (RunsOn(kFrom)) {
-    AscendC::CrossCoreSetFlag<kAllOfOneSide, kStores>(kBarrierFlag);
-    AscendC::CrossCoreWaitFlag<kAllOfOneSide, PIPE_MTE2>(kBarrierFlag);
+    AscendC::CrossCoreSetFlag<kAllOfOneSide, kStores>(kBarrierFlag<kFrom>);
+    AscendC::CrossCoreWaitFlag<kAllOfOneSide, PIPE_MTE2>(kBarrierFlag<kFrom>);
     if constexpr (kFrom != kTo) AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_MTE2>(kPhaseFlag);
   } else if constexpr (RunsOn(kTo)) {
     AscendC::CrossCoreWaitFlag<kWithinBlock, PIPE_MTE2>(kPhaseFlag);

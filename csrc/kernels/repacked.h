@@ -2,8 +2,9 @@
 // several requests for each line of L2, and a row stride of 65,536 or more takes an instruction for
 // each row. So the vector cores copy the operand into FRACTAL_NZ, L1's own layout.
 //
-// For CubeMatmul that is the same launch, and the cube cores need not wait: with a lead, each takes
-// that many tiles from the originals meanwhile. Other kernels follow in a launch of their own.
+// For a kernel on cube cores alone that is the same launch, and the cube cores need not wait: with
+// a lead, each takes that many tiles from the originals meanwhile. Other kernels follow in a launch
+// of their own.
 #pragma once
 
 #include "kernels/cube_matmul.h"
@@ -24,7 +25,7 @@ class Repacked : public Inner {
   }
 
   static aclError Launch(const Call& call) {
-    if constexpr (kHasBatchMode && std::is_same_v<Inner, CubeMatmul<T>>) {
+    if constexpr (kHasBatchMode && Inner::kTakesWatcher) {
       return Enqueue<Together>(call, call.matmul.cube_cores);
     } else {
       const Copies copies(call.matmul);
@@ -133,21 +134,31 @@ class Repacked : public Inner {
     }
   };
 
-  // The cube core's tasks. After the lead, it waits for the copies and puts them in `matmul`.
-  struct Switching {
-    BatchTasks tasks;
+  // After the lead, it waits for the copies and puts them in `matmul`.
+  struct Switch {
     Matmul& matmul;
+    const Copies& copies;
     int64_t lead;
 
-    CATLASS_DEVICE bool Next(Task& task) {
-      const bool more = tasks.Next(task);
-      if (more && lead-- == 0) Switch();
-      return more;
+    template <class Tasks>
+    struct Watched {
+      Tasks tasks;
+      Switch& watcher;
+
+      CATLASS_DEVICE bool Next(Task& task) {
+        const bool more = tasks.Next(task);
+        if (more && watcher.lead-- == 0) watcher.Throw();
+        return more;
+      }
+    };
+
+    template <class Tasks>
+    CATLASS_DEVICE Watched<Tasks> Of(Tasks tasks) {
+      return {tasks, *this};
     }
 
-    CATLASS_DEVICE void Switch() {
+    CATLASS_DEVICE void Throw() {
       HandOver<Side::kVector, Side::kCube>();
-      const Copies copies(matmul);
       matmul.a = copies.a;
       matmul.b = copies.b;
     }
@@ -166,11 +177,12 @@ class Repacked : public Inner {
         Repack::Run(matmul, lead == 0 ? INT64_MAX : CoresToKeepUp(matmul, lead));
         HandOver<Side::kVector, Side::kCube>();
       } else if constexpr (RunsOn(Side::kCube)) {
-        Matmul own = matmul;
-        Switching tasks{BatchTasks(matmul), own, lead};
-        DirectSink<T> sink{matmul.out};
-        BlockLoop<T, DirectSink<T>>(own, matmul.bias, sink).template Run<Switching&>(tasks);
-        if (tasks.lead >= 0) tasks.Switch();
+        const Copies copies(matmul);
+        Matmul inner = matmul;
+        inner.workspace += copies.bytes;
+        Switch watcher{inner, copies, lead};
+        Inner::Run(inner, watcher);
+        if (watcher.lead >= 0) watcher.Throw();
       }
     }
 

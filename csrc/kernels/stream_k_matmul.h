@@ -13,6 +13,8 @@ namespace npu_inductor {
 template <class T, class Finisher = Epilogue<T>>
 class StreamKMatmul : public TiledKernel<T> {
  public:
+  static constexpr bool kTakesWatcher = kSideOf<Finisher> == Side::kCube;
+
   static const char* WhyNot(const Matmul& matmul) {
     if (Tiling::Of(matmul).n > 512) return "its tiles are over 512 wide";
     return CubeMatmul<T>::WhyNot(matmul);
@@ -25,6 +27,14 @@ class StreamKMatmul : public TiledKernel<T> {
   static aclError Launch(const Call& call) {
     const Tail tail(call.matmul);
     return Phases<Multiplication, Reduction>::Launch(call, Max(tail.first, tail.cores));
+  }
+
+  // As the launch above, within another that is in batch mode and has all the cores.
+  template <class Watcher>
+  CATLASS_DEVICE static void Run(const Matmul& matmul, Watcher& watcher) {
+    Multiplication::Run(matmul, watcher);
+    HandOver<Side::kCube, Side::kCube>();
+    Reduction::Run(Reduction::Arguments(matmul));
   }
 
  private:
@@ -106,11 +116,12 @@ class StreamKMatmul : public TiledKernel<T> {
 
     CATLASS_HOST_DEVICE static const Matmul& Arguments(const Matmul& matmul) { return matmul; }
 
-    CATLASS_DEVICE static void Run(const Matmul& matmul) {
+    template <class Watcher = Unwatched>
+    CATLASS_DEVICE static void Run(const Matmul& matmul, Watcher&& watcher = {}) {
       if constexpr (RunsOn(kSide)) {
         const Tail tail(matmul);
         Sink sink{{matmul.out}, tail.Parts(matmul)};
-        BlockLoop<T, Sink>(matmul, matmul.bias, sink).Run(Tasks(matmul, tail));
+        BlockLoop<T, Sink>(matmul, matmul.bias, sink).Run(watcher.Of(Tasks(matmul, tail)));
       }
     }
   };

@@ -24,6 +24,7 @@ inline void EvenRows(Matmul& matmul) {
 template <class T, class Out = T, class... Extras>
 struct TiledKernel : KernelBase<T, Out, Extras...> {
   static constexpr bool kTakesFractals = true;
+  static constexpr bool kTakesWatcher = false;
 
   static bool TakesShapes(Matmul& matmul) {
     EvenRows(matmul);

@@ -90,6 +90,14 @@ def test_repacking_on_any_problem(chip, dtype, data):
     check_drawn(data, chip, problems(dtype), with_fields(repack=repack, lead=lead))
 
 
+@pytest.mark.parametrize("lead", [0, 1, 9])
+def test_stream_k_with_a_lead_is_one_launch(lead):
+    config = replace(SMALL, stream=True, on_cube=True, repack="ab", lead=lead)
+    case = Case(with_bias(Problem.dense(70, 101, 333, layout="TN"), (0, 0, 1)))
+    assert len(launch_cleanly(config.source(case.problem, A2), A2, case.arguments, cores=4)) == 1
+    case.assert_exact()
+
+
 @pytest.mark.parametrize(
     "config, alpha", [(SMALL, 2), (replace(SMALL, splits=3), 2), (replace(SMALL, stream=True), 1)]
 )
