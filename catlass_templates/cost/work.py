@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from catlass_templates.chips import Chip
+from catlass_templates.chips import ATLAS_A2, Chip
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
@@ -18,6 +18,7 @@ Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs
 LINE_BYTES = 512
 _STRIDE_LIMIT = 65536  # From here on, a load takes an instruction for each row.
 _PANEL_BYTES = 32
+_FEW_LINES = 3  # Atlas A2 loads that many with a plain copy each.
 _ADDED_COLUMNS = 512  # That a cube core adds at a time.
 _CHUNK = 4096  # The floats that a vector core takes in at a time.
 _REPACK_CHUNK_BYTES = 80 * LINE_BYTES
@@ -300,11 +301,12 @@ class _Counter:
         length, step = length * self.size, step * self.size
         pitch = np.where(lines == 1, step, stride * self.size)
         lines = lines * self.matrices * self.depth / (self.steps * depth)
-        by_line = ~packed & (stride >= _STRIDE_LIMIT)
+        is_few = (lines <= _FEW_LINES) & (length % _PANEL_BYTES == 0) & (self.chip.arch == ATLAS_A2)
+        by_line = ~packed & (is_few | (stride >= _STRIDE_LIMIT))
         each = np.where(by_line, 1, lines)
         instructions = np.where(by_line, np.maximum(lines, 1), 1) / self.matrices
         requests = np.where(packed, length / LINE_BYTES, _requests(length, step, pitch))
-        return Copy(instructions, each * requests, each * length, converts=~packed)
+        return Copy(instructions, each * requests, each * length, converts=~packed & ~is_few)
 
     def _waves(self, area: Array, written: Array) -> Waves:
         cores, tiles = self.cores, self.tiles

@@ -27,6 +27,7 @@ _ROW_BYTES = (256, 512, 1024, 2048, 4096)  # Of an L1 tile along k.
 _L2_LINE = 512
 _STRIDE_LIMIT = 65536
 _MOST_DECODED_ROWS = 64
+_WAVES_TO_A_LEAD = 6  # A shorter lead leaves the first waves too little of HBM.
 _CORE_BYTES_A_CYCLE = 80  # Of HBM's nominal rate, about what one core can ask for.
 _MOST_ADDED_ON_950 = 8192  # Outputs for each core. Its cube is slow in float32.
 
@@ -68,15 +69,20 @@ def fewer_cores(problem: Problem, chip: Chip) -> list[int]:
     return sorted(cores for cores in counts if cores < chip.cube_cores)
 
 
-def with_resident_a(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
-    """`config` with as many stages as fit beside all of its rows of `a`, if two do."""
+def with_residents(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+    """`config` with each operand resident that several tiles share, if it fits."""
     steps = ceil_div(problem.k, config.k)
-    for stages in range(MAX_STAGES, 1, -1):
-        slots = round_up(stages, steps)
-        resident = _with(config, stages=stages, group=1, along="m", a_slots=slots)
-        if slots <= MAX_SLOTS and resident.l1_bytes(problem, chip.arch) <= chip.arch.l1_bytes:
-            yield resident
-            return
+    # Bands one tile thick put the tiles that share the resident operand next to each other.
+    for keeps_a, is_shared in ((True, problem.n > config.n), (False, problem.m > config.m)):
+        for stages in (3, 2) if steps <= MAX_SLOTS and is_shared else ():
+            slots = round_up(stages, steps)
+            if keeps_a:
+                resident = _with(config, stages=stages, group=1, along="m", a_slots=slots)
+            else:
+                resident = _with(config, stages=stages, group=1, along="n", b_slots=slots)
+            if resident.l1_bytes(problem, chip.arch) <= chip.arch.l1_bytes:
+                yield resident
+                break
 
 
 def _on_fewer_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
@@ -89,7 +95,7 @@ def _on_fewer_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
             continue
         config = _with(config, cores=chip.cube_cores)
         yield config
-        yield from with_resident_a(config, problem, chip)
+        yield from with_residents(config, problem, chip)
 
 
 def _adds_on_cube(problem: Problem, chip: Chip) -> bool:
@@ -120,21 +126,19 @@ def _with_leads(
 ) -> list[MatmulConfig]:
     """Where there are many waves, the later ones can run on a copy that is made meanwhile.
 
-    On Atlas A2 that also suits an aligned `a`: the largest tile takes as long to load from rows as
-    to multiply, and longer if `a` is transposed.
+    On Atlas A2 that also suits a transposed `a`, whose short lines load slower than they multiply.
     """
     tiles = problem.batch * ceil_div(problem.m, config.m) * ceil_div(problem.n, config.n)
-    waves, fills_l0c = tiles // chip.cube_cores, 8 * config.m * config.n > chip.arch.l0c_bytes
-    if not repack and chip.arch == ATLAS_A2 and fills_l0c and problem.n >= 8 * config.n:
+    waves, is_slow = tiles // chip.cube_cores, is_transposed(problem.a, problem.k)
+    if not repack and chip.arch == ATLAS_A2 and is_slow and problem.n >= 8 * config.n:
         repack = "a"
     if not repack or waves < 3 or config.splits > 1 or needs_epilogue(problem):
         return []
-    leads = {min(ceil_div(waves, share), MAX_LEAD) for share in (3, 6)}
+    lead = min(ceil_div(waves, _WAVES_TO_A_LEAD), MAX_LEAD)
     streams = bool(tiles % chip.cube_cores) and problem.k >= 4 * config.k
     streams &= _adds_on_cube(problem, chip) and config.n <= MAX_STREAMED_N
     return [
         _with(config, repack=repack, lead=lead, stream=stream, on_cube=stream)
-        for lead in sorted(leads)
         for stream in sorted({False, streams})
     ]
 
@@ -224,17 +228,7 @@ def _schedules(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[M
         matrices = min(fitting, ceil_div(tiles, 3 * cores), MAX_MATRICES)
         if matrices > 1:
             yield _with(config, stages=2, matrices=matrices)
-    # Bands one tile thick put the tiles that share the resident operand next to each other.
-    for keeps_a, reuses in ((True, across), (False, down)):
-        for stages in (3, 2) if steps <= MAX_SLOTS and reuses > 1 else ():
-            slots = round_up(stages, steps)
-            if keeps_a:
-                resident = _with(config, stages=stages, group=1, along="m", a_slots=slots)
-            else:
-                resident = _with(config, stages=stages, group=1, along="n", b_slots=slots)
-            if resident.l1_bytes(problem, chip.arch) <= l1_bytes:
-                yield resident
-                break
+    yield from with_residents(config, problem, chip)
 
 
 def _is_large(config: MatmulConfig, problem: Problem, chip: Chip) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from catlass_templates.chips import Chip
 from catlass_templates.cost.model import ranked
 from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
-from catlass_templates.families.dense_space import fewer_cores, with_resident_a
+from catlass_templates.families.dense_space import fewer_cores, with_residents
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Problem
@@ -43,12 +43,16 @@ def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     core_counts = fewer_cores(problem, chip)
     for tiling in _tilings(problem, chip):
         yield tiling
-        tiles = problem.batch * ceil_div(problem.n, tiling.n)
+        tiles = problem.batch * ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+        # The sums pass through L2 too, which then cannot feed even the largest tiles.
+        is_large = 8 * tiling.m * tiling.n > chip.arch.l0c_bytes
+        if is_large and tiles > chip.cube_cores and not problem.grouped_along:
+            yield from with_residents(tiling, problem, chip)
         for cores in core_counts if tiling.m >= problem.m else ():
             if cores < tiles and tiles >= _LEAST_FULLNESS * round_up(tiles, cores):
                 limited = replace(tiling, cores=cores)
                 yield limited
-                yield from with_resident_a(limited, problem, chip)
+                yield from with_residents(limited, problem, chip)
 
 
 def _tilings(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:

@@ -128,12 +128,10 @@ class BlockLoop {
     AscendC::WaitFlag<HardEvent::MTE1_MTE2>(load_stage_);
     const Region of_a{tile.batch, tile.row, first_k, tile.rows, k};
     const Region of_b{task.b_batch, first_k, tile.column, k, tile.columns};
-    if constexpr (!kAwaitsA<Sink>) step.a = a_.Load(buffers_, of_a, task.matrices);
+    // The weights come from HBM, which would stand idle while every core loads its first `a`.
     step.b = b_.Load(buffers_, of_b, task.matrices, task.b);
-    if constexpr (kAwaitsA<Sink>) {
-      sink_.AwaitA();
-      step.a = a_.Load(buffers_, of_a, task.matrices);
-    }
+    if constexpr (kAwaitsA<Sink>) sink_.AwaitA();
+    step.a = a_.Load(buffers_, of_a, task.matrices);
     if constexpr (kIsMx<T>) step.scales = scales_.Load(buffers_, task, first_k);
     if (step.adds_bias) {
       const Local<T> bias = L1(plan_.bias.At(load_stage_));

@@ -122,6 +122,7 @@ using Mmad = tile::TileMmad<Arch, Catlass::Gemm::GemmType<T, Order>,
 // MTE2: a region of `from`, which must have a unit stride.
 template <class T>
 CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const Region& region) {
+  constexpr uint32_t kBlock = Catlass::BYTE_PER_C0 / sizeof(T), kFewLines = 3;
   // A column-major tile in nZ order has the same bytes as its transpose in zN order.
   const bool transposed = from.Transposed();
   const uint32_t lines = transposed ? region.columns : region.rows;
@@ -135,6 +136,13 @@ CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const R
         tla::MakeTensor(first, tla::MakeLayout<T, detail::layout::zN>(all_lines, length),
                         Catlass::Arch::PositionGM{});
     detail::Copy(to, tla::GetTile(fractals, tla::MakeCoord(0u, 0u), tla::MakeShape(lines, length)));
+  } else if (CATLASS_ARCH == 2201 && lines <= kFewLines && length % kBlock == 0) {
+    // However little it moves, a copy from ND to NZ takes as long as several plain ones.
+    const AscendC::DataCopyParams scatter(static_cast<uint16_t>(length / kBlock), 1, 0,
+                                          RoundUp<kTileStep<T>>(kFewLines) - 1);
+    for (uint32_t line = 0; line < lines; ++line) {
+      AscendC::DataCopy(l1[line * kBlock], first[line * stride], scatter);
+    }
   } else if (stride >= length && stride < Catlass::STRIDE_LIMIT) {
     detail::Copy(to, detail::RowMajor(first, lines, length, stride));
   } else {
