@@ -172,8 +172,8 @@ def test_a_compiled_program_runs_them():
         before = launches()
         ours = compiled(*inputs)
         assert count_of("_mx", launches() - before) == 3  # The quantiser is one.
-        found = [(r.op, r.backend, r.dtype) for r in torch_npu_inductor.report()]
-        ops = "npu_quant_matmul", "npu_grouped_matmul"
+        found = sorted((r.op, r.backend, r.dtype) for r in torch_npu_inductor.report())
+        ops = "npu_grouped_matmul", "npu_quant_matmul"
         assert found == [(op, "catlass", "float8_e4m3fn") for op in ops], found
         x, w = x.float(), w.float()
         unquantised = x @ w[0].T, torch.cat([x[:10] @ w[0].T, x[10:] @ w[1].T])
