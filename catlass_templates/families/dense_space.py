@@ -38,7 +38,7 @@ class MatmulTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[MatmulConfig]:
         if why_not_operands(problem):
             return []
-        return ranked(list(space(problem, chip, _adds_on_cube(problem, chip))), problem, chip)
+        return ranked(list(space(problem, chip, adds_on_cube(problem, chip))), problem, chip)
 
     def config_from(
         self, fields: dict[str, Any], problem: Problem, chip: Chip
@@ -98,7 +98,7 @@ def _on_fewer_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
         yield from with_residents(config, problem, chip)
 
 
-def _adds_on_cube(problem: Problem, chip: Chip) -> bool:
+def adds_on_cube(problem: Problem, chip: Chip) -> bool:
     """Whether adding ranges of k there takes less than to start the vector cores."""
     outputs = problem.batch * problem.m * problem.n
     is_quick = chip.arch == ATLAS_A2 or outputs <= _MOST_ADDED_ON_950 * chip.cube_cores
@@ -136,7 +136,7 @@ def _with_leads(
         return []
     lead = min(ceil_div(waves, _WAVES_TO_A_LEAD), MAX_LEAD)
     streams = bool(tiles % chip.cube_cores) and problem.k >= 4 * config.k
-    streams &= _adds_on_cube(problem, chip) and config.n <= MAX_STREAMED_N
+    streams &= adds_on_cube(problem, chip) and config.n <= MAX_STREAMED_N
     return [
         _with(config, repack=repack, lead=lead, stream=stream, on_cube=stream)
         for stream in sorted({False, streams})

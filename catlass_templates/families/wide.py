@@ -28,7 +28,9 @@ class WideConfig(KernelConfig):
 
     def why_not(self, problem: Problem, chip: Chip) -> str | None:
         tiling, step = self.tiling, tile_step(problem.dtype)
-        if not tiling.is_portable or (problem.dtype is DType.INT8 and tiling.splits > 1):
+        if tiling.on_cube and adds_bias(problem) and problem.bias_dtype:
+            return "the cube cores add only a bias of the operands' dtype"
+        if not _is_offered(tiling) or (problem.dtype is DType.INT8 and tiling.splits > 1):
             return "these kernels have no such schedule"
         if any(side % step for side in (tiling.m, tiling.n, tiling.k, tiling.l0_k)):
             return f"a tile's sides must be multiples of {step}"
@@ -38,6 +40,8 @@ class WideConfig(KernelConfig):
         element, bias = problem.dtype.cpp_name, (problem.bias_dtype or problem.dtype).cpp_name
         if problem.dtype is DType.INT8:
             kernel = "IntegerMatmul"
+        elif self.tiling.on_cube:
+            kernel = f"WideSplitKOnCube<{element}>"
         elif self.tiling.splits > 1:
             kernel = f"WideSplitKMatmul<{element}, {bias}>"
         elif needs_epilogue(problem) or (adds_bias(problem) and problem.bias_dtype):
@@ -71,15 +75,22 @@ class WideTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[WideConfig]:
         if why_not_operands(problem):
             return []
-        family = quant_grouped_space if problem.dtype is DType.INT8 else dense_space
-        portable = [each for each in family.space(_narrow(problem), chip) if each.is_portable]
-        return [WideConfig(tiling) for tiling in ranked(portable, problem, chip)]
+        if problem.dtype is DType.INT8:
+            tilings = quant_grouped_space.space(_narrow(problem), chip)
+        else:
+            on_cube = dense_space.adds_on_cube(problem, chip) and not problem.bias_dtype
+            tilings = dense_space.space(_narrow(problem), chip, on_cube)
+        return [WideConfig(x) for x in ranked(list(filter(_is_offered, tilings)), problem, chip)]
 
     def config_from(
         self, fields: dict[str, Any], problem: Problem, chip: Chip
     ) -> WideConfig | None:
         tiling = MatmulConfig.from_dict(fields)
         return WideConfig(tiling) if tiling else None
+
+
+def _is_offered(tiling: MatmulConfig) -> bool:
+    return not tiling.stream and not tiling.repack and tiling.matrices == 1
 
 
 def _narrow(problem: Problem) -> Problem:

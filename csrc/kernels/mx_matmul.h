@@ -51,6 +51,7 @@ struct MxMatmul : TiledKernel<T, Out> {
     }
     for (const Operand& x : {matmul.extras[kGrouped], matmul.extras[kGrouped + 1]}) {
       if (Min(x.row_stride, x.column_stride) != 1) return "a scale has no unit stride";
+      if (Address(x) % x.element_bytes != 0) return "a scale starts within a pair";
     }
     if (const char* reason = CubeMatmul<T>::WhyNot(matmul)) return reason;
     if (tiling.k % kPairDepth != 0 || tiling.l0_k % kPairDepth != 0 || tiling.matrices > 1 ||

@@ -43,6 +43,11 @@ struct WideSplitKMatmul : SplitKMatmul<T, Epilogue<Bias, float>> {
   static bool TakesTypes(const Matmul& matmul) { return TakesWideTypes<T, Bias>(matmul); }
 };
 
+template <class T>
+struct WideSplitKOnCube : SplitKMatmul<T, CubeAdder<float>> {
+  static bool TakesTypes(const Matmul& matmul) { return TakesWideTypes<T, T>(matmul); }
+};
+
 // Moves int32 sums to the output through UB. The cube pads int8 tiles, so it cannot store them.
 class SumCopier {
  public:

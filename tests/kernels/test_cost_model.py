@@ -15,7 +15,7 @@ from catlass_templates.chips import CHIPS
 from catlass_templates.cost.model import predict_us
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
-from catlass_templates.problem import FLOAT_DTYPES
+from catlass_templates.problem import FLOAT_DTYPES, Format
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import control
@@ -123,3 +123,14 @@ def test_the_constants_still_fit_the_kernels(shape):
 def test_importing_the_templates_imports_neither_numpy_nor_torch():
     code = "import sys, catlass_templates; print({'numpy', 'torch'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_fractal_nz_is_never_repacked_and_is_offered_fewer_cores():
+    rows = Problem.dense(8, 4000, 4001, layout="NN")
+    fractals = dataclasses.replace(rows, b_format=Format.FRACTAL_NZ)
+    assert on_a2(fractals, m=16, cores=8) < 0.9 * on_a2(rows, m=16, cores=8)
+    assert min(config.cores_on(A2) for config in candidates(fractals, A2).fitting) < 10
+    for problem, repacks in (rows, True), (fractals, False):
+        offered = candidates(dataclasses.replace(problem, m=2048), A2).fitting
+        assert any("b" in config.repack for config in offered) == repacks
+    assert "16-bit" in candidates(dataclasses.replace(fractals, dtype=DType.FLOAT32), A2).reason

@@ -10,7 +10,7 @@ import pytest
 import torch
 from kernel_harness import A2, Case, launch_cleanly, on_both_architectures, with_bias
 
-from catlass_templates import DType, MatmulConfig, Problem
+from catlass_templates import DType, MatmulConfig, Problem, candidates
 from torch_npu_inductor import native_build
 
 SMALL = MatmulConfig(32, 48, 64, 32)
@@ -81,3 +81,13 @@ def test_no_more_cores_start_than_the_config_and_the_limit_allow(chip, asked, li
         [run] = launch_cleanly(source, chip, case.arguments, cores=limit, timeline=True)
         case.assert_exact()
         assert len({span.core for span in run.timeline.spans}) == started
+
+
+def test_a_router_is_split_on_the_cube_and_keeps_its_float32_sums():
+    problem = Problem.dense(32, 256, 7168, DType.BFLOAT16, "NT")
+    wide, case = replace(problem, op="mm.dtype", out_dtype=DType.FLOAT32), Case(problem)
+    config = candidates(wide, A2).fitting[0]
+    assert config.tiling.splits > 1 and config.tiling.on_cube
+    out = torch.empty(32, 256, device="npu")
+    assert len(launch_cleanly(config.source(wide, A2), A2, (out, *case.arguments[1:]))) == 1
+    assert torch.equal(out.cpu(), case.expected().float())

@@ -79,7 +79,7 @@ def _fields(index: int, tensor: Tensor | None, may_be_weight: bool = False) -> t
         return _fractal_fields(tensor, word)
     shape, strides = tuple(tensor.shape), tensor.stride()
     if word == _SCALE_PAIR:
-        is_odd = any(step % 2 for step in (*strides[:-1], tensor.data_ptr()))
+        is_odd = any(step % 2 for step in strides[:-1])
         if is_odd or (shape[-1:], strides[-1:]) != ((2,), (1,)):
             raise Unusable(f"no kernel takes {tensor.dtype}, but for MXFP8's scales in pairs")
         shape, strides = shape[:-1], tuple(step // 2 for step in strides[:-1])
