@@ -32,9 +32,8 @@ def test_it_is_one_launch(config, on_cube, sides):
     assert sides_of(run) == sides
 
 
-@with_ranges
-def test_a_compiler_without_batch_mode_gets_two_launches(config):
-    case, source = Case(DEEP), replace(config, on_cube=config.stream).source(DEEP, A2)
+def test_a_compiler_without_batch_mode_gets_two_launches():
+    case, source = Case(DEEP), replace(STREAM, on_cube=True).source(DEEP, A2)
     source = replace(source, text=f"#undef __schedmode__\n{source.text}")
     assert len(launch_cleanly(source, A2, case.arguments)) == 2
     case.assert_exact()

@@ -136,8 +136,8 @@ def test_a_square_is_bound_by_the_cube_and_one_row_by_memory(tmp_path, arguments
 
 def test_the_files_hold_both_phases_of_a_split(tmp_path):
     result = traced(tmp_path, "--shape", "64x64x32768")
-    assert "split" in result["kernel"]
-    assert {"cube M", "vector V"} <= {pipe["pipe"] for pipe in result["pipes"]}
+    assert "split" in result["kernel"] and "oncube" in result["kernel"]
+    assert {"cube M", "cube FIX"} <= {pipe["pipe"] for pipe in result["pipes"]}
     assert image.imread(result["picture"]).std() > 0.05
 
     threads = defaultdict(list)
