@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch_npu_inductor import device
     from torch_npu_inductor.comparison import Comparison, compare
     from torch_npu_inductor.inductor.benchmarking import NPUDeviceBenchmarkMixin
+    from torch_npu_inductor.workbench import load_kernel
 
 __all__ = [
     "Candidate",
@@ -29,6 +30,7 @@ __all__ = [
     "device",
     "disable",
     "enable",
+    "load_kernel",
     "report",
 ]
 
@@ -53,6 +55,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"{__name__}.comparison"), name)
     if name == "NPUDeviceBenchmarkMixin":
         return importlib.import_module(f"{__name__}.inductor.benchmarking").NPUDeviceBenchmarkMixin
+    if name == "load_kernel":
+        return importlib.import_module(f"{__name__}.workbench").load_kernel
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

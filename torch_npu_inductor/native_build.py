@@ -63,6 +63,8 @@ class Recipe:
     stages: Sequence[Sequence[Command]]
     files: Mapping[str, str] = field(default_factory=dict)
     inputs: Sequence[str] = ()
+    explain: Callable[[str], str] = str
+    """Rewords a failed command's output."""
 
     @property
     def commands(self) -> list[list[str]]:
@@ -227,7 +229,7 @@ def _run(
             return CompileTimeout, f"{stage[0][0]} timed out after {timeout_s:g} s"
         for status, output in ends:
             if status != 0:
-                return CompileError, output or f"exit status {status}"
+                return CompileError, recipe.explain(output) or f"exit status {status}"
     if recipe.lists_headers and not any(work.glob("*.d")):
         return CompileError, "error: the compiler ignored -MD, so its headers are not known"
     return None

@@ -107,7 +107,7 @@ FAULTS = {
     "rows that overlap": Fault("cube", "drain(32, 32, 32, 32", "drain(32, 32, 32, 31", "limit", "Fixpipe(", "overlaps itself"),
     "a cast that is not named": Fault("cube", "Gm(out)", "Gm<half>(out)", "limit", "Fixpipe(", "float into half"),
     "channels split in rows": Fault("cube", "drain.unitFlag", "drain.isChannelSplit = true; drain.unitFlag", "limit", "Fixpipe(", "NZ layout"),
-    "a quantising mode": Fault("cube", "drain.unitFlag", "drain.quantPre = DEQF16; drain.unitFlag", "unsupported", "Fixpipe(", "quantising"),
+    "a quantising mode": Fault("cube", "drain.unitFlag", "drain.quantPre = QF322FP8_PRE; drain.unitFlag", "unsupported", "Fixpipe(", "quantising"),
     "a vector instruction on the cube": Fault("cube", "SYNC(MTE1_M);", "Abs(Ub(), Ub(), 8);", "unsupported", "Abs(", "no V pipe"),
     "an event of the other core": Fault("cube", "SYNC(MTE1_M);", "SYNC(MTE2_V);", "flag", "MTE2_V", "no event MTE2_V"),
     "a cross-core flag alone": Fault("cube", "SYNC(MTE1_M);", "CrossCoreSetFlag<0, PIPE_M>(0);", "flag", "CrossCore", "mixed kernel"),
@@ -249,6 +249,16 @@ large_sums = variant("cube", CUBE, """
     for (bool first : {true, false}) Mmad(L0C(), L0A(), L0B(), MmadParams(80, 32, 16, 0, false, first));
     SYNC(M_FIX);
     Fixpipe(Gm(out), L0C(), FixpipeParamsV220(32, 64, 80, 32, false));""")  # fmt: skip
+# As with one L1 stage: the next copy is queued before the flag that it waits for is set.
+waits_first = variant("cube", "SYNC(MTE1_M);", """
+    WAIT(MTE1_MTE2, 0);
+    DataCopy(L1(), Gm<half>(y), tile);
+    SET(MTE2_MTE1, 1);
+    PipeBarrier<PIPE_MTE1>();
+    LoadData(L0A(), L1(), load);
+    if (!arg[0]) SET(MTE1_MTE2, 0);
+    WAIT(MTE2_MTE1, 1);
+    SYNC(MTE1_M);""")  # fmt: skip
 vectors_sync = variant("mixed", BARRIER, "SyncAll();")
 all_sync = libraries["mixed"].add(
     cube=MIXED_CUBE.replace("CrossCoreSetFlag<2, PIPE_FIX>(0);", "SyncAll<false>();"),
@@ -284,6 +294,13 @@ def test_large_sums_need_no_barrier(chip):
 @pytest.mark.parametrize("kernel", [vectors_sync, all_sync], ids=["vectors", "all"])
 def test_sync_all_orders_blocks(chip, kernel):
     assert torch.equal(run(kernel, chip).result, SWAPPED)
+
+
+@on_both_architectures
+def test_a_copy_may_wait_for_a_flag_that_is_set_later(chip):
+    assert torch.equal(run(waits_first, chip).result, run(right["cube"], chip).result)
+    finding = run(waits_first, chip, args=[1]).finding("deadlock")
+    assert text_at(finding.source) == "WAIT(MTE1_MTE2, 0);"
 
 
 def test_on_ascend_950_a_wait_holds_back_only_its_own_pipe():

@@ -18,6 +18,7 @@ from catlass_templates.operands import is_transposed
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.options import AsJson, ChipName
+from torch_npu_inductor.cli.scripts import check_script, is_script
 from torch_npu_inductor.cli.tables import progress
 from torch_npu_inductor.cli.workbench import load_template, simulate_launch, simulated_chip
 
@@ -46,14 +47,18 @@ class Fault:
 
 
 def check(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The template's folder.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR|SCRIPT.py", help="A template's folder, or a script.")
+    ],
     chip_name: ChipName = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a template on ragged shapes against torch, with all of the simulator's checks on.
 
-    Exits with 1 if anything is found.
+    Or run a script that launches kernels, with the same checks. Exits with 1 if anything is found.
     """
+    if is_script(folder):
+        return check_script(folder, chip_name, as_json)
     template = load_template(folder)
     chip = simulated_chip("check", chip_name)
     cases, refused = _cases(template, chip)

@@ -17,14 +17,25 @@ def new(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="The folder to make. It names the template.")
     ],
+    vector: Annotated[
+        bool, typer.Option("--vector", help="Write an RMS norm, and a script that launches it.")
+    ] = False,
 ) -> None:
     """Write a small working matmul template, with its own kernel, to start from."""
-    if folder.resolve().name in [template.name for template in BUILT_IN]:
+    if vector:
+        checked = folder / "run.py"
+        files = {
+            checked: resources.files("torch_npu_inductor") / "workbench" / "starter.py",
+            folder / "kernel.cpp": installation.CSRC / "workbench" / "rms_norm.cpp",
+        }
+    elif folder.resolve().name in [template.name for template in BUILT_IN]:
         raise BadSetting(f"{folder.resolve().name!r} is a built-in template's name. Pick another.")
-    files = {
-        folder / TEMPLATE_FILE: resources.files("catlass_templates") / "starter.py",
-        folder / "kernel.h": installation.CSRC / "kernels" / "starter" / "kernel.h",
-    }
+    else:
+        checked = folder
+        files = {
+            folder / TEMPLATE_FILE: resources.files("catlass_templates") / "starter.py",
+            folder / "kernel.h": installation.CSRC / "kernels" / "starter" / "kernel.h",
+        }
     for path in files:
         if path.exists():
             raise BadSetting(f"{path} already exists. Name another folder, or remove it first.")
@@ -37,4 +48,4 @@ def new(
             f"Cannot write to {folder}: {error.strerror}. Name a folder that you can write to."
         ) from None
     print(f"Wrote {' and '.join(map(str, files))}.")
-    print(f"Next: npu-inductor check {shlex.quote(str(folder))}")
+    print(f"Next: npu-inductor check {shlex.quote(str(checked))}")

@@ -1,9 +1,11 @@
 """`npu-inductor trace`."""
 
+import contextlib
 import dataclasses
 import json
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,11 +14,16 @@ from catlass_templates.errors import BadTemplate
 from catlass_templates.operands import why_not_operands
 from torch_npu_inductor.cli import trace_files
 from torch_npu_inductor.cli.options import AsJson, ChipName
+from torch_npu_inductor.cli.scripts import ScriptRun, is_script
 from torch_npu_inductor.cli.shapes import problem_from_fields
 from torch_npu_inductor.cli.trace_profile import PIPES, Profile
 from torch_npu_inductor.cli.workbench import load_template, simulate_launch, simulated_chip
 from torch_npu_inductor.errors import BadSetting
 
+if TYPE_CHECKING:
+    from torch_npu_inductor.simulator.ascendc import KernelRun
+
+_SHAPE = "1024x1024x1024"
 _BAR = 30
 _NAMES_SHOWN = 8
 # Each instruction becomes a span in memory and in the files.
@@ -26,9 +33,12 @@ _MOST_MULTIPLY_ADDS = 2**38
 def trace(
     folder: Annotated[
         Path | None,
-        typer.Argument(metavar="[DIR]", help="A template's folder. Else, the built-in kernel."),
+        typer.Argument(
+            metavar="[DIR|SCRIPT.py]",
+            help="A template's folder, or a script. Else, the built-in kernel.",
+        ),
     ] = None,
-    shape: Annotated[str, typer.Option(metavar="MxNxK", help="The sizes.")] = "1024x1024x1024",
+    shape: Annotated[str, typer.Option(metavar="MxNxK", help="The sizes.")] = _SHAPE,
     dtype: Annotated[str, typer.Option(help="float16, bfloat16 or float32.")] = "float16",
     layout: Annotated[str, typer.Option(help="NN, NT, TN or TT; T is transposed.")] = "NN",
     op: Annotated[str, typer.Option(help="mm, addmm or bmm.", show_default="mm")] = "",
@@ -46,7 +56,12 @@ def trace(
     """Show how busy each pipe is in one simulated run with a cold L2, and write its timeline.
 
     The timeline is written as a picture and as a trace for ui.perfetto.dev.
+    Of a script it shows each kernel's first launch, with the L2 as the script leaves it.
     """
+    if folder and is_script(folder):
+        if (shape, dtype, layout, op, batch, config_name) != (_SHAPE, "float16", "NN", "", 1, None):
+            raise BadSetting("A script sets its own sizes and kernels. Drop the matmul's options.")
+        return _trace_script(folder, chip_name, output, as_json)
     if folder and not folder.exists() and folder.name[:1].isdigit():
         shape, folder = folder.name, None  # As `tune` takes it.
     sizes = shape.lower().replace("×", "x").split("x")
@@ -70,11 +85,39 @@ def trace(
 
     matrices = f"{problem.batch} of " if problem.batch > 1 else ""
     what = f"{problem.op} {matrices}{'x'.join(sizes)} {problem.dtype.value} {layout.upper()}"
-    title = f"{config.name}, {what}: {profile.duration_ns / 1e3:.1f} simulated µs on {chip.name}"
+    _show(profile, config.name, what, chip, output, as_json)
+
+
+def _trace_script(script: Path, chip_name: str | None, output: Path, as_json: bool) -> None:
+    done = ScriptRun("trace", script, chip_name, quiet=as_json)
+    if done.findings or done.error:
+        with contextlib.redirect_stdout(sys.stderr):
+            done.print_faults()
+        raise typer.Exit(1)
+    firsts: dict[str, KernelRun] = {}
+    for run in done.runs:
+        firsts.setdefault(run.name, run)
+    profile = Profile(list(firsts.values()))
+    if not profile.loads:
+        raise BadSetting(f"The kernels of {script} gave no pipe any work, so there is no timeline.")
+    _show(
+        profile,
+        " + ".join(firsts),
+        f"as {script.name} first launches it",
+        done.chip,
+        output,
+        as_json,
+    )
+
+
+def _show(
+    profile: Profile, kernel: str, what: str, chip: Chip, output: Path, as_json: bool
+) -> None:
+    title = f"{kernel}, {what}: {profile.duration_ns / 1e3:.1f} simulated µs on {chip.name}"
     picture, perfetto = trace_files.write(profile, title, output)
     if as_json:
         result = {
-            "kernel": config.name,
+            "kernel": kernel,
             "chip": chip.name,
             "simulated": True,
             "time_us": profile.duration_ns / 1e3,

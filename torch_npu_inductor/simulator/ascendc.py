@@ -26,7 +26,7 @@ class Finding:
     """A fault in a kernel. One that no single instruction causes has no core, pipe or source."""
 
     kind: str
-    """One of race, deadlock, flag, bounds, uninitialised, limit and unsupported."""
+    """One of race, deadlock, flag, queue, bounds, uninitialised, limit and unsupported."""
     message: str
     core: str
     pipe: str

@@ -8,11 +8,14 @@ from typing import Literal
 
 from catlass_templates import Architecture
 from torch_npu_inductor import installation, native_build
+from torch_npu_inductor.simulator.ascendc_syntax import explained
 
 _SOURCES = installation.CSRC / "simulator"
 _INCLUDE = _SOURCES / "ascendc" / "include"
 _TIMING = ("clock.cpp", "rates.cpp")  # The L2 is the runtime's.
 _VECTORISED = ("copies", "fixpipe", "loads", "mmad", "sync", "vector_math")
+_SELDOM = ("auto_sync", "queues", "rearranging", "report", "scalars", "selection", "source_lines")
+_OPTIMISERS = {"vectorised": "-O3", "control": "-O2", "seldom": "-Og"}
 
 
 def kernel_recipe(
@@ -48,7 +51,7 @@ def kernel_recipe(
         stages = [[[*compile_, *([vector] if cores == "vector" else []), *link]]]
     versions = [native_build.compiler_version(compiler)]
     return native_build.Recipe(
-        name, "kernel.so", stages, {"kernel.cpp": text}, [*versions, *inputs]
+        name, "kernel.so", stages, {"kernel.cpp": text}, [*versions, *inputs], explained
     )
 
 
@@ -59,11 +62,13 @@ def library_recipe() -> native_build.Recipe:
         *sorted(_SOURCES.glob("ascendc/*.cpp")),
         *(_SOURCES / "timing" / name for name in _TIMING),
     ]
-    # Two translation units compile fastest, and only one gains from the slower optimiser.
+    # Few translation units compile fastest, and each gets only the optimiser that it gains from.
+    units = {path: _unit_of(path.stem) for path in paths}
     files = {
-        unit: "".join(f'#include "{p}"\n' for p in paths if (p.stem in _VECTORISED) == vectorised)
-        for unit, vectorised in (("vectorised.cpp", True), ("control.cpp", False))
+        f"{unit}.cpp": "".join(f'#include "{path}"\n' for path in paths if units[path] == unit)
+        for unit in _OPTIMISERS
     }
+    objects = [f"{unit}.o" for unit in _OPTIMISERS]
     x86 = platform.machine() == "x86_64"
     compile_ = [
         *(compiler, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-c"),
@@ -75,23 +80,16 @@ def library_recipe() -> native_build.Recipe:
         name="The simulator's Ascend C library",
         output="libascendc_sim.so",
         stages=[
-            [[*compile_, "-O3", "vectorised.cpp"], [*compile_, "-O2", "control.cpp"]],
-            [
-                [
-                    compiler,
-                    "-shared",
-                    "-o",
-                    "libascendc_sim.so",
-                    "vectorised.o",
-                    "control.o",
-                    "-pthread",
-                    "-ldl",
-                ]
-            ],
+            [[*compile_, level, f"{unit}.cpp"] for unit, level in _OPTIMISERS.items()],
+            [[compiler, "-shared", "-o", "libascendc_sim.so", *objects, "-pthread", "-ldl"]],
         ],
         files=files,
         inputs=[native_build.compiler_version(compiler), _processor_features(), _digest(_SOURCES)],
     )
+
+
+def _unit_of(stem: str) -> str:
+    return "vectorised" if stem in _VECTORISED else "seldom" if stem in _SELDOM else "control"
 
 
 def _is_clang(compiler: str) -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -182,13 +183,17 @@ def _environment(name: str, value: str) -> Iterator[None]:
 
 
 def _index(device: "torch.device | str | int") -> int:
+    if isinstance(device, int):
+        return device
     import torch
 
-    index = device if isinstance(device, int) else torch.device(device).index
+    index = torch.device(device).index
     return torch.accelerator.current_device_index() if index is None else index
 
 
 def _drain_task_queues() -> None:
+    if "torch" not in sys.modules:  # A C++ program runs on the simulator without it.
+        return
     import torch
 
     npu = torch.get_device_module("npu")

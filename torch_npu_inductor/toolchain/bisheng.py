@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from catlass_templates import Architecture, Chip, KernelSource
+from catlass_templates import Architecture, Chip
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.errors import BadSetting, SetupError
+from torch_npu_inductor.toolchain.sources import Source, WholeFile
 
 LANGUAGE_VARIABLE = "NPU_INDUCTOR_BISHENG_LANGUAGE"
 _COMPILER = "tools/ccec_compiler/bin/bisheng"
@@ -51,13 +52,13 @@ class Bisheng:
         return f"CANN {getattr(torch.version, 'cann', None)}"  # torch_npu sets it.
 
     def recipe(
-        self, source: KernelSource, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
+        self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
     ) -> native_build.Recipe:
         compiler, home = self.compiler(), _cann_home()
         libraries = home / "lib64"
         command = [
             compiler,
-            *_language_options(arch, source.cores),
+            *_language_options(arch, source),
             *("-O2", "-std=c++17", f"-DCATLASS_ARCH={arch.number}"),
             *(["-DNPU_INDUCTOR_MIXED"] if source.cores == "mixed" else []),
             *("-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"),
@@ -79,8 +80,12 @@ class Bisheng:
         """A kernel's library names all that it needs."""
 
 
-def _language_options(arch: Architecture, cores: str) -> list[str]:
+def _language_options(arch: Architecture, source: Source) -> list[str]:
     """torch_npu builds kernels as CCE. CATLASS and the Ascend C guide have moved on to ASC."""
+    if isinstance(source, WholeFile):
+        sync = [] if source.auto_sync else ["--cce-auto-sync=off"]
+        return ["-xasc", f"--npu-arch=dav-{arch.number}", *sync]
+    cores = source.cores
     language = os.environ.get(LANGUAGE_VARIABLE, "").strip().lower() or "cce"
     if language == "asc":
         kind = {"cube": "__cube__", "vector": "__vector__", "mixed": "__mix__(1,2)"}[cores]

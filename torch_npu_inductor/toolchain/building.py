@@ -19,6 +19,7 @@ from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.native_build import CompileError, CompileTimeout
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.bisheng import Bisheng
+from torch_npu_inductor.toolchain.sources import Source
 
 if TYPE_CHECKING:
     from torch_npu_inductor.toolchain.host import HostCompiler
@@ -61,7 +62,7 @@ def prepare_to_load() -> None:
         current().prepare_to_load()
 
 
-def recipe(source: KernelSource, chip: Chip) -> native_build.Recipe:
+def recipe(source: Source, chip: Chip) -> native_build.Recipe:
     own = [Path(folder).resolve() for folder in source.include_dirs]
     for folder in own:
         if not folder.is_dir():
@@ -79,14 +80,14 @@ def cache() -> Path:
     return Path(cache_dir()) / "npu_kernels"
 
 
-def build(source: KernelSource, chip: Chip, on_compile: Callable[[], None] = lambda: None) -> Path:
+def build(source: Source, chip: Chip, on_compile: Callable[[], None] = lambda: None) -> Path:
     """The kernel's library. `on_compile` is called if it must be compiled. Thread-safe."""
     steps, timeout_s = recipe(source, chip), _timeout_s()
     place = cache() / steps.key
 
     # Many candidates share a source, and a compiler that has failed on it would only do so again.
     with _alone(steps.key):
-        now = timeout_s, header_lists.contents(map(str, included_files([source])))
+        now = timeout_s, header_lists.contents(map(str, included_files([_headers_of(source)])))
         if (refused := _refused.get(place)) and refused[0] == now:
             _, kind, folder, output = refused
             raise kind(source.name, folder, output)
@@ -127,6 +128,10 @@ def build_all(
         builds = [builders.submit(functools.partial(build, s, chip, on_compile)) for s in sources]
         wait(builds)
     return [done.result() for done in builds]
+
+
+def _headers_of(source: Source) -> KernelSource:
+    return KernelSource(source.name, source.text, include_dirs=source.include_dirs)
 
 
 def _timeout_s() -> float:

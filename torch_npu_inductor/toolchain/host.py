@@ -4,10 +4,11 @@ import functools
 import hashlib
 from collections.abc import Sequence
 
-from catlass_templates import Architecture, Chip, KernelSource
-from torch_npu_inductor import installation, native_build
-from torch_npu_inductor.simulator import ascendc, runtime
+from catlass_templates import Architecture, Chip
+from torch_npu_inductor import installation, kernel_text, native_build
+from torch_npu_inductor.simulator import ascendc, ascendc_syntax, runtime
 from torch_npu_inductor.simulator.clock import fitted, matmul_model
+from torch_npu_inductor.toolchain.sources import Source, WholeFile
 
 
 class HostCompiler:
@@ -29,10 +30,14 @@ class HostCompiler:
         return hashlib.sha256(f"{_simulator_digest()} {fit}".encode()).hexdigest()[:16]
 
     def recipe(
-        self, source: KernelSource, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
+        self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
     ) -> native_build.Recipe:
-        flags = [*flags, _acl_headers()]
-        return ascendc.kernel_recipe(source.name, source.text, arch, source.cores, flags, inputs)
+        flags, text = [*flags, _acl_headers()], source.text
+        if isinstance(source, WholeFile):
+            # Only the file's own host code makes these launches, and nothing calls that.
+            text = ascendc_syntax.with_host_launches(text, {}, kernel_text.CORES[source.cores])
+            flags += [] if source.auto_sync else ["-DASCEND_SIM_NO_AUTO_SYNC"]
+        return ascendc.kernel_recipe(source.name, text, arch, source.cores, flags, inputs)
 
     def prepare_to_load(self) -> None:
         ascendc.load()

@@ -38,7 +38,18 @@ void ChargeCopy(Core& core, Ref dst, const Shape& to, Ref src, const Shape& from
 void CopyRows(Core& core, Ref dst, uint64_t dst_stride, Ref src, uint64_t src_stride, uint64_t rows,
               uint64_t bytes) {
   const Shape from{bytes, {rows, src_stride}}, to{bytes, {rows, dst_stride}};
-  const View source = core.Read(src, from), target = core.WriteOut(dst, to);
+  const View source = core.Read(src, from);
+  std::unique_lock lock(core.run.copy_mutex, std::defer_lock);
+  if (core.checks && core.run_is_direct && dst.memory == Memory::kGm && !core.IsAtomic(dst)) {
+    lock.lock();
+    core.changes_nothing = core.IsAllocated(dst, to.Extent());
+    for (uint64_t row = 0; row < rows && core.changes_nothing; ++row) {
+      core.changes_nothing = !std::memcmp(reinterpret_cast<void*>(dst.address + row * dst_stride),
+                                          source.data + row * src_stride, bytes);
+    }
+  }
+  const View target = core.WriteOut(dst, to);
+  core.changes_nothing = false;
   ChargeCopy(core, dst, to, src, from);
   if (!core.computes) return;
   if (dst.memory == src.memory && dst.address < src.address + from.Extent() &&
@@ -83,7 +94,23 @@ void CopyToBiasTable(Core& core, Ref dst, Ref src, const DataCopyParams& p) {
   }
 }
 
+void CopyToFixpipe(Core& core, Ref dst, Ref src, const DataCopyParams& p) {
+  constexpr uint64_t kUnit = 128;
+  core.Start(PIPE_FIX);
+  RequireMemory("the source", src, Memory::kL1);
+  RequireRange("blockLen", p.blockLen, 0, kMost16);
+  if (p.blockCount > 1 || !core.atlas_a2)
+    Fail("unsupported",
+         "the simulator copies one block at a time to the fixpipe buffer, on Atlas A2");
+  if (p.blockCount == 0 || p.blockLen == 0) return;
+  const uint64_t bytes = p.blockLen * kUnit;
+  const View source = core.Read(src, {bytes}), target = core.Write(dst, {bytes});
+  core.Charge(core.rates.to_bias_table.Cycles(bytes));
+  if (core.computes) core.Store(target, 0, source.data, source.shadow, bytes, false);
+}
+
 void CopyInBlocks(Core& core, Ref dst, Ref src, const DataCopyParams& p) {
+  if (dst.memory == Memory::kFixpipe) return CopyToFixpipe(core, dst, src, p);
   const bool to_table = dst.memory == Memory::kBiasTable;
   if (!to_table) {
     core.Start(PipeOfCopy(core, dst.memory, src.memory));
@@ -116,12 +143,13 @@ void CopyInAndPad(Core& core, Ref dst, Ref src, const DataCopyExtParams& p, cons
   const View source = core.Read(src, from), target = core.Write(dst, to);
   ChargeCopy(core, dst, to, src, from);
   // Padding that was not asked for holds nothing that a kernel may rely on.
-  const bool known = pad.given && pad.left + pad.right > 0;
+  const bool known = (pad.given || core.registers.pad_is_set) && pad.left + pad.right > 0;
+  const uint64_t bits = pad.given ? pad.bits : core.registers.pad_bits;
   for (uint64_t row = 0; core.computes && row < to.inner.count; ++row) {
     const uint64_t at = row * to.inner.stride, from_at = row * from.inner.stride;
     for (auto [start, end] :
          {std::pair(at, at + left), std::pair(at + left + bytes, at + padded)}) {
-      Repeat(target.data + start, end - start, known ? pad.bits : ~uint64_t{0}, size);
+      Repeat(target.data + start, end - start, known ? bits : ~uint64_t{0}, size);
       if (core.checks) std::memset(target.shadow + start, known ? kKnown : kUnknown, end - start);
     }
     core.Store(target, at + left, source.data + from_at, ShadowAt(source, from_at), bytes, false);
@@ -173,15 +201,18 @@ void ColumnsToFractals(uint8_t* to, const uint8_t* from, uint8_t padding, const 
 }  // namespace
 
 void CopyBlocks(Ref dst, Ref src, const DataCopyParams& params) {
-  Issue(ASCEND_SIM_CALLER, "DataCopy", [&](Core& core) { CopyInBlocks(core, dst, src, params); });
+  IssueCopy(ASCEND_SIM_CALLER, "DataCopy", src.memory == Memory::kGm,
+            [=](Core& core) { CopyInBlocks(core, dst, src, params); });
 }
 
 void CopyElements(Ref dst, Ref src, int64_t count) {
-  Issue(ASCEND_SIM_CALLER, "DataCopy", [&](Core& core) {
+  IssueCopy(ASCEND_SIM_CALLER, "DataCopy", src.memory == Memory::kGm, [=](Core& core) {
     // As on the device, a count that is not a whole number of blocks is rounded down.
     DataCopyParams params;
     params.blockLen = count * SizeOf(src.type) /
-                      (dst.memory == Memory::kBiasTable && core.atlas_a2 ? 64 : kBlockBytes);
+                      (dst.memory == Memory::kFixpipe                      ? 128
+                       : dst.memory == Memory::kBiasTable && core.atlas_a2 ? 64
+                                                                           : kBlockBytes);
     CopyInBlocks(core, dst, src, params);
   });
 }
@@ -209,53 +240,53 @@ void CopyPadded(Ref dst, Ref src, const DataCopyExtParams& p, const Padding& pad
 }
 
 void CopyToFractals(Ref dst, Ref src, const AscendC::Nd2NzParams& p, bool column_major) {
-  Issue(
-      ASCEND_SIM_CALLER, column_major ? "DataCopy DN to NZ" : "DataCopy ND to NZ", [&](Core& core) {
-        core.Start(PIPE_MTE2);
-        RequireMemory("the source", src, Memory::kGm);
-        RequireMemory("the destination", dst, Memory::kL1);
-        const uint64_t size = SizeOf(src.type);
-        if (size == 8) Fail("unsupported", "it takes no 64-bit type");
-        const int64_t most_stride = core.atlas_a2 ? kMost16 : (int64_t{1} << 40) - 1;
-        RequireRange("ndNum", p.ndNum, 0, kMostBlocks);
-        RequireRange("nValue", p.nValue, 0, 16384);
-        RequireRange("dValue", p.dValue, 0, core.atlas_a2 ? kMost16 : (1 << 21) - 1);
-        if (p.ndNum == 0 || p.nValue == 0 || p.dValue == 0) return;
-        const uint64_t matrices = p.ndNum, rows = p.nValue, depth = p.dValue;
-        const uint64_t columns = CeilDiv(depth * size, kBlockBytes);
-        RequireStride(matrices, "srcNdMatrixStride", p.srcNdMatrixStride, 0, most_stride);
-        RequireStride(matrices, "dstNzMatrixStride", p.dstNzMatrixStride, 0, 16384);
-        if (matrices > 1)
-          RequireMultiple("dstNzMatrixStride in bytes", p.dstNzMatrixStride * size, kBlockBytes);
-        RequireStride(column_major ? depth : rows, "srcDValue", p.srcDValue, 1, most_stride);
-        RequireStride(rows, "dstNzNStride", p.dstNzNStride, 1, 16384);
-        RequireStride(columns, "dstNzC0Stride", p.dstNzC0Stride, 1, 16384);
+  const char* const name = column_major ? "DataCopy DN to NZ" : "DataCopy ND to NZ";
+  IssueCopy(ASCEND_SIM_CALLER, name, true, [=](Core& core) {
+    core.Start(PIPE_MTE2);
+    RequireMemory("the source", src, Memory::kGm);
+    RequireMemory("the destination", dst, Memory::kL1);
+    const uint64_t size = SizeOf(src.type);
+    if (size == 8) Fail("unsupported", "it takes no 64-bit type");
+    const int64_t most_stride = core.atlas_a2 ? kMost16 : (int64_t{1} << 40) - 1;
+    RequireRange("ndNum", p.ndNum, 0, kMostBlocks);
+    RequireRange("nValue", p.nValue, 0, 16384);
+    RequireRange("dValue", p.dValue, 0, core.atlas_a2 ? kMost16 : (1 << 21) - 1);
+    if (p.ndNum == 0 || p.nValue == 0 || p.dValue == 0) return;
+    const uint64_t matrices = p.ndNum, rows = p.nValue, depth = p.dValue;
+    const uint64_t columns = CeilDiv(depth * size, kBlockBytes);
+    RequireStride(matrices, "srcNdMatrixStride", p.srcNdMatrixStride, 0, most_stride);
+    RequireStride(matrices, "dstNzMatrixStride", p.dstNzMatrixStride, 0, 16384);
+    if (matrices > 1)
+      RequireMultiple("dstNzMatrixStride in bytes", p.dstNzMatrixStride * size, kBlockBytes);
+    RequireStride(column_major ? depth : rows, "srcDValue", p.srcDValue, 1, most_stride);
+    RequireStride(rows, "dstNzNStride", p.dstNzNStride, 1, 16384);
+    RequireStride(columns, "dstNzC0Stride", p.dstNzC0Stride, 1, 16384);
 
-        const Shape from{(column_major ? rows : depth) * size,
-                         {column_major ? depth : rows, p.srcDValue * size},
-                         {matrices, p.srcNdMatrixStride * size}};
-        const Shape to{kBlockBytes,
-                       {rows, p.dstNzNStride * kBlockBytes},
-                       {columns, p.dstNzC0Stride * kBlockBytes},
-                       {matrices, p.dstNzMatrixStride * size}};
-        const View source = core.Read(src, from), target = core.Write(dst, to);
-        core.Charge(core.rates.to_l1_fractals, src, from, true);
-        for (uint64_t matrix = 0; core.computes && matrix < matrices; ++matrix) {
-          auto lay_out = [&](uint8_t* plane, const uint8_t* origin, uint8_t padding) {
-            plane += matrix * to.outer.stride;
-            if (column_major)
-              return ColumnsToFractals(plane, origin, padding, to, depth, from.inner.stride, size);
-            ToFractals(plane, origin, padding, to, from.bytes, from.inner.stride);
-          };
-          lay_out(target.data, source.data + matrix * from.middle.stride, 0);
-          if (core.checks)
-            lay_out(target.shadow, ShadowAt(source, matrix * from.middle.stride), kKnown);
-        }
-      });
+    const Shape from{(column_major ? rows : depth) * size,
+                     {column_major ? depth : rows, p.srcDValue * size},
+                     {matrices, p.srcNdMatrixStride * size}};
+    const Shape to{kBlockBytes,
+                   {rows, p.dstNzNStride * kBlockBytes},
+                   {columns, p.dstNzC0Stride * kBlockBytes},
+                   {matrices, p.dstNzMatrixStride * size}};
+    const View source = core.Read(src, from), target = core.Write(dst, to);
+    core.Charge(core.rates.to_l1_fractals, src, from, true);
+    for (uint64_t matrix = 0; core.computes && matrix < matrices; ++matrix) {
+      auto lay_out = [&](uint8_t* plane, const uint8_t* origin, uint8_t padding) {
+        plane += matrix * to.outer.stride;
+        if (column_major)
+          return ColumnsToFractals(plane, origin, padding, to, depth, from.inner.stride, size);
+        ToFractals(plane, origin, padding, to, from.bytes, from.inner.stride);
+      };
+      lay_out(target.data, source.data + matrix * from.middle.stride, 0);
+      if (core.checks)
+        lay_out(target.shadow, ShadowAt(source, matrix * from.middle.stride), kKnown);
+    }
+  });
 }
 
 void FillBlocks(Ref dst, int64_t repeats, int64_t blocks, int64_t gap, uint64_t bits) {
-  Issue(ASCEND_SIM_CALLER, "Fill", [&](Core& core) {
+  IssueCopy(ASCEND_SIM_CALLER, "Fill", dst.memory == Memory::kL1, [=](Core& core) {
     const bool l0 = core.atlas_a2 && (dst.memory == Memory::kL0A || dst.memory == Memory::kL0B);
     core.Start(l0 ? PIPE_MTE1 : PIPE_MTE2);
     if (!l0) RequireMemory("the destination", dst, Memory::kL1);
@@ -273,42 +304,6 @@ void FillBlocks(Ref dst, int64_t repeats, int64_t blocks, int64_t gap, uint64_t 
       Repeat(target.data + at, bytes, bits, size);
       if (core.checks) std::memset(target.shadow + at, kKnown, bytes);
     });
-  });
-}
-
-void ReadScalar(Ref source, void* value) {
-  Issue(ASCEND_SIM_CALLER, "GetValue", [&](Core& core) {
-    core.Start(PIPE_S, true);
-    const bool global = source.memory == Memory::kGm;
-    if (!global) RequireMemory("a local tensor that the scalar pipe reads", source, Memory::kUb);
-    if (!global && !core.computes)
-      Fail("unsupported", "timing-only mode computes no value for it to read");
-    const uint64_t size = SizeOf(source.type);
-    const View view = core.Read(source, {size});
-    core.Charge(global ? core.rates.l2_latency : core.rates.vector_latency);
-    std::memcpy(value, view.data, size);
-    if (!view.shadow || !std::memchr(view.shadow, kUnknown, size)) return;
-    // Scalars carry no shadow, and may steer the kernel, so this counts as reaching the output.
-    const int64_t start = source.address - (view.range ? view.range->start() : 0);
-    core.Report(
-        {"uninitialised",
-         "it reads a value that nothing has written",
-         {view.range ? view.range->name : NameOf(source.memory), start, start + int64_t(size)}});
-  });
-}
-
-void WriteScalar(Ref destination, const void* value) {
-  Issue(ASCEND_SIM_CALLER, "SetValue", [&](Core& core) {
-    core.Start(PIPE_S, true);
-    if (destination.memory == Memory::kGm) {
-      Fail("unsupported",
-           "the simulator has no scalar data cache; write global memory with DataCopyPad");
-    }
-    RequireMemory("the tensor", destination, Memory::kUb);
-    const uint64_t size = SizeOf(destination.type);
-    core.Store(core.Write(destination, {size}), 0, static_cast<const uint8_t*>(value), nullptr,
-               size, false);
-    core.Charge(core.rates.issue);
   });
 }
 

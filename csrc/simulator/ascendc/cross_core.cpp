@@ -13,7 +13,7 @@ int CounterOf(int mode, int64_t id) { return mode == kCubeAndOneVector ? kFlagId
 int ChannelOf(int mode, int64_t id) { return mode * 2 * kFlagIds + id; }
 
 void RequireUsable(const Core& core, int mode, int64_t id) {
-  if (!core.run.IsMixed() && !(core.run.kernel.cubes_alone && mode == kAllOfAKind))
+  if (!core.run.IsMixed() && !(core.run.MeetsAsOneKind() && mode == kAllOfAKind))
     Fail("flag", "cross-core flags need a mixed kernel: the hardware serves them in no other");
   if (core.atlas_a2 && core.registers.sync_address == 0) {
     Fail("flag", "SetSyncBaseAddr must come first, with the address from aclrtGetHardwareSyncAddr");
@@ -41,15 +41,19 @@ void Deliver(Core& sender, Core& receiver, int counter, const Signal& signal) {
 // Completes a flag within a block, if all of its senders have set it.
 void Meet(int channel, int counter, std::initializer_list<Core*> senders,
           std::initializer_list<Core*> receivers) {
+  // A block may lack its second vector core.
   for (Core* sender : senders) {
-    if (sender->outbox[channel].empty()) return;
+    if (sender && sender->outbox[channel].empty()) return;
   }
   Signal met = (*senders.begin())->outbox[channel].front();
   for (Core* sender : senders) {
+    if (!sender) continue;
     met.frontier.Join(sender->outbox[channel].front().frontier);
     sender->outbox[channel].pop_front();
   }
-  for (Core* receiver : receivers) Deliver(**senders.begin(), *receiver, counter, met);
+  for (Core* receiver : receivers) {
+    if (receiver) Deliver(**senders.begin(), *receiver, counter, met);
+  }
 }
 
 void Send(Core& core, int mode, pipe_t pipe, int64_t id) {
@@ -65,10 +69,11 @@ void Send(Core& core, int mode, pipe_t pipe, int64_t id) {
   core.Use(pipe);
 
   const int channel = ChannelOf(mode, id), slot = core.origin.slot;
-  const uint32_t per_block = core.IsCube() || mode == kCubeAndOneVector ? 1 : 2;
+  const bool together = !core.IsCube() && mode != kCubeAndOneVector;
+  const uint32_t per_block = together ? core.run.VectorsInBlock() : 1;
   const uint32_t senders = mode == kAllOfAKind ? per_block * core.run.blocks.size() : per_block;
   const uint64_t block = mode == kAllOfAKind ? 0 : core.origin.block;
-  const uint64_t side = per_block == 2 ? 1 : slot;
+  const uint64_t side = together ? 1 : slot;
   const uint64_t key =
       block << 42 | side << 40 | uint64_t(channel) << 32 | core.signals_sent[channel]++;
   core.outbox[channel].push_back(
@@ -98,6 +103,7 @@ void Receive(Core& core, int mode, pipe_t pipe, int64_t id) {
   core.Use(pipe);
   core.awaited = CounterOf(mode, id);
   auto& pending = core.inbox[core.awaited];
+  if (pending.empty() && core.IsStalled()) core.FailStalled();
   if (pending.empty()) core.Suspend(Core::kWaiting);
   if (core.checks) core.Learn(pipe, pending.front().frontier);
   core.trace.Add(Step::kAwait, pipe);
@@ -123,6 +129,8 @@ void SyncAllCores(bool vector_only) {
     auto send = [&](int mode, int id) { Send(core, mode, PIPE_MTE3, id); };
     auto receive = [&](int id) { Receive(core, kAllOfAKind, PIPE_S, id); };
     if (vector_only && core.IsCube()) return;
+    if (!vector_only && !core.run.IsMixed())
+      Fail("deadlock", "SyncAll<false> waits for both kinds of core, but the kernel has only one");
     if (vector_only) {
       send(kAllOfAKind, kVectors), receive(kVectors);
     } else if (core.IsCube()) {
@@ -135,7 +143,7 @@ void SyncAllCores(bool vector_only) {
 }
 
 bool MeetAcrossBlocks(Run& run) {
-  if (!run.IsMixed() && !run.kernel.cubes_alone) return false;
+  if (!run.IsMixed() && !run.MeetsAsOneKind()) return false;
   bool met = false;
   for (const bool cubes : {true, false}) {
     std::vector<Core*> cores;
@@ -144,7 +152,7 @@ bool MeetAcrossBlocks(Run& run) {
         if (core && core->IsCube() == cubes) cores.push_back(core.get());
       }
     }
-    for (int id = 0; id < kFlagIds; ++id) {
+    for (int id = 0; id < kFlagIds && !cores.empty(); ++id) {
       const int channel = ChannelOf(kAllOfAKind, id);
       auto has_set = [&](Core* core) {
         return core->outbox.count(channel) && !core->outbox[channel].empty();

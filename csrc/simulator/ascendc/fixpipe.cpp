@@ -1,6 +1,7 @@
 // Fixpipe, and DataCopy from L0C: the way out for the cube's sums.
 #include "elements.h"
 #include "machine.h"
+#include "quantising.h"
 
 namespace AscendSim {
 namespace {
@@ -15,6 +16,9 @@ struct Outflow {
   uint64_t dst_stride, dst_matrix;
   uint64_t group;  // Columns that stay side by side in the NZ layout.
   uint64_t size;   // Of a result.
+  const Quantising* quantising = nullptr;
+  uint64_t scale = 0;
+  View scales = {};
 
   Shape Source() const {
     const Axis fractal_columns{CeilDiv(columns, 16), src_column};
@@ -28,10 +32,17 @@ struct Outflow {
   }
 };
 
-void RequireConversion(Ref dst, Ref src, QuantMode_t mode) {
+void RequireConversion(const Core& core, Ref dst, Ref src, QuantMode_t mode) {
+  if (const Quantising* quantising = core.atlas_a2 ? QuantisingOf(mode) : nullptr) {
+    const bool fits =
+        quantising->to_bytes ? IsOneOf(dst.type, {Type::kI8, Type::kU8}) : dst.type == Type::kF16;
+    if (src.type == quantising->sums && fits) return;
+    Fail("limit", "quantPre does not turn %s into %s", NameOf(src.type), NameOf(dst.type));
+  }
   if (mode != NoQuant && mode != F322F16 && mode != F322BF16) {
     Fail("unsupported",
-         "the simulator has no quantising modes; quantPre may be NoQuant, F322F16 or F322BF16");
+         "the simulator lacks this quantising mode on this chip; quantPre may be NoQuant, F322F16 "
+         "or F322BF16");
   }
   const Type result = mode == F322F16 ? Type::kF16 : mode == F322BF16 ? Type::kBf16 : src.type;
   if (dst.type != result ||
@@ -57,9 +68,11 @@ Outflow Plan(const Core& core, Ref dst, const Drain& p) {
   Outflow flow{p.layout, uint64_t(p.mSize), uint64_t(p.nSize),
                1,        kL0CRowBytes,      p.srcStride * kL0CRowBytes};
   flow.size = SizeOf(dst.type);
-  flow.group = p.split_channels ? 8 : 16;
+  flow.group = p.split_channels ? 8 : flow.size == 1 ? 32 : 16;
   flow.dst_stride = p.dstStride * (fractals && !p.ascend950_units ? kBlockBytes : flow.size);
   if (fractals) {
+    if (flow.size == 1 && p.nSize % 32 == 16)
+      Fail("unsupported", "the simulator merges 8-bit fractals only in whole pairs");
     RequireMultiple("nSize", p.nSize, flow.group);
     return flow;
   }
@@ -98,6 +111,31 @@ void GatherShadow(uint8_t* __restrict to, const uint8_t* __restrict from, uint64
   }
 }
 
+void QuantiseRow(uint8_t* values, uint8_t* known, const View& source, uint64_t from,
+                 const Outflow& flow, bool relu) {
+  for (uint64_t column = 0; column < flow.columns; ++column) {
+    const uint64_t at = from + column / 16 * flow.src_column + column % 16 * 4;
+    const View& scales = flow.scales;
+    Quantise(values + column * flow.size, source.data + at, *flow.quantising,
+             scales.data ? LoadAs<uint64_t>(scales.data + 8 * column) : flow.scale, relu);
+    if (known)
+      std::memset(known + column * flow.size,
+                  source.shadow[at] & (scales.data ? scales.shadow[8 * column] : kKnown),
+                  flow.size);
+  }
+}
+
+// Fixpipe takes its scales as arguments, and DataCopy from registers.
+void FindScales(Core& core, Outflow& flow, const Drain& p) {
+  flow.quantising = QuantisingOf(p.quantPre);
+  if (!flow.quantising) return;
+  flow.scale = p.batch ? p.deqScalar : core.registers.fixpipe_scale;
+  if (!flow.quantising->per_column) return;
+  const Ref scales = p.batch ? p.scales : core.registers.fixpipe_scales;
+  RequireMemory("the tensor of scales", scales, p.batch ? Memory::kL1 : Memory::kFixpipe);
+  flow.scales = core.Read(scales, {8 * flow.columns});
+}
+
 void Pour(Core& core, Ref dst, const View& target, const View& source, const Outflow& flow,
           bool relu) {
   auto* const convert = dst.type == Type::kF16    ? ConvertSums<float, half>
@@ -118,8 +156,12 @@ void Pour(Core& core, Ref dst, const View& target, const View& source, const Out
   for (uint64_t matrix = 0; matrix < flow.matrices; ++matrix) {
     for (uint64_t row = 0; row < flow.rows; ++row) {
       const uint64_t from = matrix * flow.src_matrix + row * flow.src_row;
-      convert(values, source.data + from, flow.src_column, fractals, relu);
-      if (known) gather(known, source.shadow + from, flow.src_column, fractals);
+      if (flow.quantising) {
+        QuantiseRow(values, known, source, from, flow, relu);
+      } else {
+        convert(values, source.data + from, flow.src_column, fractals, relu);
+        if (known) gather(known, source.shadow + from, flow.src_column, fractals);
+      }
       uint64_t to = matrix * flow.dst_matrix + row * row_step;
       for (uint64_t at = 0; at < flow.columns * flow.size; at += piece, to += flow.dst_stride) {
         core.Store(target, to, values + at, known ? known + at : nullptr, piece,
@@ -159,15 +201,19 @@ void PourIntoUb(Core& core, Ref dst, View source, Outflow flow, const Drain& p) 
 
 }  // namespace
 
-void DrainL0C(Ref dst, Ref src, const Drain& p) {
+void DrainL0C(Ref dst, Ref src, const Drain& given) {
   Issue(ASCEND_SIM_CALLER, "Fixpipe", [&](Core& core) {
     core.Start(PIPE_FIX);
     RequireMemory("the source", src, Memory::kL0C);
-    if (dst.memory != Memory::kUb) RequireMemory("the destination", dst, Memory::kGm);
-    RequireConversion(dst, src, p.quantPre);
+    const bool to_l1 = core.atlas_a2 && dst.memory == Memory::kL1;
+    if (dst.memory != Memory::kUb && !to_l1) RequireMemory("the destination", dst, Memory::kGm);
+    Drain p = given;
+    if (to_l1) p.layout = CO2Layout::NZ;  // The only one that this way has.
+    RequireConversion(core, dst, src, p.quantPre);
     if (p.mSize == 0 || p.nSize == 0) return;
-    const Outflow flow = Plan(core, dst, p);
+    Outflow flow = Plan(core, dst, p);
     if (flow.matrices == 0) return;
+    FindScales(core, flow, p);
 
     const uint64_t first_unit = src.address / kL0CFractalBytes;
     const Shape units{
@@ -180,7 +226,8 @@ void DrainL0C(Ref dst, Ref src, const Drain& p) {
       PourIntoUb(core, dst, source, flow, p);
     } else {
       const View target = core.WriteOut(dst, flow.Destination());
-      core.Charge(core.rates.from_l0c, dst, flow.Destination(), true);
+      to_l1 ? core.Charge(core.rates.l0c_to_local.Cycles(flow.Destination().Total()))
+            : core.Charge(core.rates.from_l0c, dst, flow.Destination(), true);
       if (core.computes) Pour(core, dst, target, source, flow, p.relu);
     }
     core.ReleaseUnits(first_unit, units, p.unitFlag);

@@ -61,7 +61,14 @@ std::vector<Finding> CheckLaunch(const QueuedKernel& queued, const Run& run) {
 
 // Under a core limit, cores that wait for one another may never run at the same time.
 std::vector<Finding> CheckCoreLimit(const Run& run, uint32_t limit) {
-  auto meets = [](const npu_sim::Trace& trace) { return !trace.meetings.empty(); };
+  auto meets = [](const npu_sim::Trace& trace) {
+    return std::any_of(
+        trace.meetings.begin(), trace.meetings.end(),
+        [](const npu_sim::Meeting& meeting) { return meeting.key < ScalarStore::kKeys; });
+  };
+  if (!run.kernel.cube)
+    limit = std::min<uint64_t>(uint64_t{2} * limit,
+                               UINT32_MAX);  // It counts blocks of two vector cores.
   if (run.blocks.size() <= limit || std::none_of(run.traces.begin(), run.traces.end(), meets))
     return {};
   return {
@@ -81,10 +88,11 @@ bool RunKernel(const QueuedKernel& queued, NpuSimRun& result) {
   if (findings.empty()) findings = Execute(run, queued.blocks, queued.operands);
   if (findings.empty()) findings = CheckCoreLimit(run, result.mixed_block_limit);
   result.blocks = queued.blocks;
+  if (queued.kernel.direct) std::fflush(stdout);  // What the kernel printed.
 
   const uint32_t started = std::min(queued.blocks, run.resident_blocks);
   result.cube_cores = queued.kernel.cube ? started : 0;
-  result.vector_cores = queued.kernel.vector ? started * (run.IsMixed() ? 2 : 1) : 0;
+  result.vector_cores = started * run.VectorsInBlock();
   const double launch_ns =
       rates.launch_scale * npu_sim::LaunchNs(chip.launch, result.cube_cores, result.vector_cores);
   npu_sim::Timing timing{launch_ns, {}};

@@ -8,11 +8,15 @@
 #include <atomic>
 #include <cstdlib>
 #include <deque>
+#include <functional>
 #include <mutex>
+#include <set>
 
 #include "../runtime/npu_sim.h"
 #include "../timing/rates.h"
 #include "../timing/trace.h"
+#include "auto_sync.h"
+#include "queues.h"
 #include "storage.h"
 
 namespace AscendSim {
@@ -49,17 +53,43 @@ struct Signal {
   Frontier frontier;
 };
 
+// A value that a scalar pipe wrote to global memory, and what its core had done by then.
+struct ScalarStore {
+  static constexpr uint64_t kKeys = uint64_t{1} << 63;  // Apart from those of cross-core flags.
+  Signal signal;
+  uint64_t bytes;
+};
+
+// The scalar pipe's way to global memory.
+struct DataCache {
+  static constexpr uint64_t kLineBytes = 64;
+  struct Seen {
+    uint64_t key,
+        work;  // Of the store that a poll found, and the other pipes' instructions by then.
+  };
+  std::set<uint64_t> invalidated;  // Lines that the next read takes from memory.
+  std::set<uint64_t> dirty;        // Addresses that are still to be written back.
+  std::map<uint64_t, Seen> polled;
+  uint32_t idle_polls = 0;
+};
+
 struct Block;
 struct Run;
 
 struct Core {
-  enum State : uint8_t { kNew, kRunning, kWaiting, kFinished, kStopped };
+  enum State : uint8_t { kNew, kRunning, kWaiting, kPolling, kFinished, kStopped };
   static constexpr int kL0CFractals = 256;
 
   Core(Run& run, Block& block, uint32_t block_index, int slot, npu_sim::Trace& trace);
 
   bool IsCube() const { return origin.slot == 0; }
   bool HasPipe(pipe_t pipe) const;
+
+  // The cube moves whole fractals, and the reference's samples declare tensors without the padding.
+  bool MayOverrun(Memory memory, Access::Mode mode) const {
+    return run_is_direct && (memory == Memory::kL0A || memory == Memory::kL0B ||
+                             (memory == Memory::kL1 && mode == Access::kRead));
+  }
 
   // Puts the current instruction on a pipe. One that touches memory is started, before it does.
   void Use(pipe_t pipe);
@@ -71,8 +101,13 @@ struct Core {
   __attribute__((always_inline)) View Write(Ref ref, const Shape& shape) {
     return Touch(ref, shape, Access::kWrite, origin.slot);
   }
-  View Touch(Ref ref, const Shape& shape, Access::Mode mode, int ub_slot);
+  // An `alignment` of 0 asks for the memory's own.
+  View Touch(Ref ref, const Shape& shape, Access::Mode mode, int ub_slot, uint32_t alignment = 0);
   View TouchGlobal(Ref ref, Shape shape, Access::Mode mode);
+  bool IsAllocated(Ref ref, uint64_t bytes) const;
+  void RequireAllocated(Ref ref, uint64_t bytes) const;
+  // Reports bytes of this range that are still in a data cache which the access does not see.
+  void CheckWrittenBack(uint64_t start, const Shape& shape, const GlobalRange* range);
   void CheckLocal(Buffer& buffer, Ref ref, Shape shape, Access::Mode mode);
   [[noreturn]] __attribute__((cold)) void FailLocal(Ref ref, uint64_t extent, uint64_t alignment,
                                                     Access::Mode mode) const;
@@ -93,6 +128,14 @@ struct Core {
   Frontier Completed(pipe_t pipe) const;
   void Learn(pipe_t pipe, const Frontier& frontier);
   void BarrierAll();
+  void Set(pipe_t from, pipe_t to, int64_t id);
+  void Wait(pipe_t from, pipe_t to, int64_t id);
+  // A cube core's MTE2 may wait for a flag that is set later in the program. Its work is then kept.
+  bool IsStalled() const { return stalled_event >= 0; }
+  void Keep(std::function<void(Core&)> work) { kept.push_back({origin, std::move(work)}); }
+  [[noreturn]] void FailStalled();
+  // A flag that is set and awaited at once, inside an instruction, and takes no id.
+  void Order(pipe_t from, pipe_t to);
 
   // Waits for the unit flags of L0C's fractals, and hands the fractals on if `flag` says so.
   void TakeUnits(uint64_t first, const Shape& fractals, int64_t flag);
@@ -107,7 +150,7 @@ struct Core {
   Block& block;
   const npu_sim::Rates& rates;
   npu_sim::Trace& trace;
-  const bool checks, computes, atlas_a2;
+  const bool checks, computes, atlas_a2, inserts_sync, run_is_direct;
   State state = kNew;
   Origin origin;  // The current instruction.
   Registers registers;
@@ -123,9 +166,17 @@ struct Core {
   std::map<int, std::deque<Signal>> outbox, inbox;  // By channel, and by counter.
   std::map<int, uint32_t> signals_sent;
   int awaited = -1;
+  int stalled_event = -1;
+  std::deque<std::pair<Origin, std::function<void(Core&)>>> kept;  // The wait comes first.
+  Queues queues;
+  AutoSync auto_sync;
+  DataCache data_cache;
+  uint8_t compared[16] = {};  // The CmpMask register.
+  double last_sum = 0;        // Of ReduceSum.
 
   // Kept only with the checks on.
   bool in_order = false;
+  bool changes_nothing = false;  // The current write stores what is there already.
   uint32_t issued[kPipes] = {};
   Frontier frontiers[kPipes];
   std::map<int, Frontier> event_frontiers;
@@ -143,6 +194,11 @@ struct Run {
       : kernel(kernel), chip(chip), options(options) {}
 
   bool IsMixed() const { return kernel.cube && kernel.vector; }
+  // The reference asks for __mix__(0, 1), yet its own samples call SyncAll in __vector__ kernels.
+  bool MeetsAsOneKind() const { return kernel.cubes_alone || kernel.direct; }
+  int VectorsInBlock() const {
+    return IsMixed() ? kernel.vectors_per_cube : kernel.vector != nullptr;
+  }
 
   const Kernel& kernel;
   const NpuSimChip& chip;
@@ -154,8 +210,12 @@ struct Run {
   std::vector<Block> blocks;
   std::vector<npu_sim::Trace> traces;
   std::atomic<bool> abandoned = false;
-  std::mutex global_mutex;  // For atomic updates and `global_history`.
-  History global_history;
+  std::mutex copy_mutex;    // Makes one step of comparing, recording and storing a copy.
+  std::mutex global_mutex;  // For atomic updates and all below.
+  History global_history, cache_line_history;
+  std::map<uint64_t, ScalarStore> scalar_stores;  // By address.
+  std::map<uint64_t, ScalarStore> unflushed;
+  uint64_t scalar_store_count = 0;
 };
 
 extern thread_local Core* current_core;
@@ -177,6 +237,14 @@ __attribute__((always_inline)) inline void Issue(const void* site, const char* i
   core.Suspend(Core::kStopped);
 }
 
+// The same for a copy, whose body must own what it uses.
+template <class Body>
+__attribute__((always_inline)) inline void IssueCopy(const void* site, const char* instruction,
+                                                     bool on_mte2, Body body) {
+  Issue(site, instruction,
+        [&](Core& core) { on_mte2&& core.IsStalled() ? core.Keep(body) : body(core); });
+}
+
 #define ASCEND_SIM_CALLER __builtin_return_address(0)
 
 // Completes the flags that every core of a kind has set. Returns whether there was one.
@@ -188,13 +256,14 @@ std::vector<Finding> Execute(Run& run, uint32_t blocks, const std::vector<Operan
 
 inline void Core::Use(pipe_t pipe) {
   origin.pipe = pipe;
+  if (pipe == PIPE_MTE2 && IsStalled()) FailStalled();
   if (!HasPipe(pipe))
     Fail("unsupported", "a %s core has no %s pipe", IsCube() ? "cube" : "vector", NameOf(pipe));
 }
 
 inline void Core::Start(pipe_t pipe, bool finishes_in_order) {
   Use(pipe);
-  in_order = finishes_in_order || (pipe == PIPE_V && (!atlas_a2 || run.options.auto_sync));
+  in_order = finishes_in_order || (pipe == PIPE_V && (!atlas_a2 || inserts_sync));
   ++issued[pipe];
 }
 
@@ -213,13 +282,16 @@ inline void Core::Charge(float cycles, float latency) {
 
 // Most instructions are small loads, so what every access needs is inline.
 __attribute__((always_inline)) inline View Core::Touch(Ref ref, const Shape& shape,
-                                                       Access::Mode mode, int ub_slot) {
+                                                       Access::Mode mode, int ub_slot,
+                                                       uint32_t alignment) {
+  if (inserts_sync) auto_sync.Before(*this, ref, shape.Extent(), mode);
   if (ref.memory == Memory::kGm) return TouchGlobal(ref, shape, mode);
   static constexpr uint16_t kAlignments[] = {1, 1, 32, 512, 512, 64, 64, 64, 32};
   const int memory = static_cast<int>(ref.memory);
-  const uint32_t alignment = origin.pipe == PIPE_S ? SizeOf(ref.type) : kAlignments[memory];
+  if (alignment == 0) alignment = origin.pipe == PIPE_S ? SizeOf(ref.type) : kAlignments[memory];
   const uint64_t extent = shape.Extent(), end = ref.address + extent;
-  if ((uint32_t(ref.address) & (alignment - 1)) || end > ref.end || end > run.capacity[memory]) {
+  if ((uint32_t(ref.address) & (alignment - 1)) ||
+      (end > ref.end && !MayOverrun(ref.memory, mode)) || end > run.capacity[memory]) {
     FailLocal(ref, extent, alignment, mode);
   }
   if (ref.memory == Memory::kUb ? ub_slot == 0

@@ -71,8 +71,9 @@ std::optional<Conflict> Record(const Core& core, History& history, Ref ref, cons
                                Access::Mode mode) {
   const pipe_t pipe = core.origin.pipe;
   const int lane = pipe == PIPE_FIX && ref.memory == Memory::kL0C ? kL0CReadLane : pipe;
-  const Access access{core.origin, core.issued[pipe],
-                      uint8_t(core.origin.slot * kLanesInCore + lane), mode, core.in_order};
+  const Access access{
+      core.origin, core.issued[pipe], uint8_t(core.origin.slot * kLanesInCore + lane),
+      mode,        core.in_order,     core.changes_nothing};
   return history.Record(ref.address, shape, access, core.frontiers[pipe]);
 }
 
@@ -111,6 +112,17 @@ std::optional<std::pair<uint64_t, uint64_t>> FirstUnknown(const uint8_t* shadow,
   return std::pair(first - shadow, std::find(first, shadow + bytes, kKnown) - shadow);
 }
 
+// Copies move whole blocks, so without knowing which bytes are wanted only an empty one is a fault.
+std::optional<std::pair<uint64_t, uint64_t>> FirstUnknownBlock(const uint8_t* shadow,
+                                                               uint64_t bytes) {
+  if (!FirstUnknown(shadow, bytes)) return std::nullopt;
+  for (uint64_t at = 0; at < bytes; at += kBlockBytes) {
+    if (!std::memchr(shadow + at, kKnown, std::min(kBlockBytes, bytes - at)))
+      return std::pair(at, at + FirstUnknown(shadow + at, bytes - at)->second);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void Core::FailLocal(Ref ref, uint64_t extent, uint64_t alignment, Access::Mode mode) const {
@@ -129,6 +141,7 @@ void Core::FailLocal(Ref ref, uint64_t extent, uint64_t alignment, Access::Mode 
 }
 
 void Core::CheckLocal(Buffer& buffer, Ref ref, Shape shape, Access::Mode mode) {
+  queues.CheckHeld(*this, ref, shape.Extent());
   if (auto conflict = Record(*this, buffer.history, ref, shape, mode)) {
     ReportRace(*this, *conflict, mode,
                {NameOf(ref.memory), int64_t(conflict->start), int64_t(conflict->end)});
@@ -149,10 +162,39 @@ View Core::TouchGlobal(Ref ref, Shape shape, Access::Mode mode) {
     if (auto conflict = Record(*this, run.global_history, ref, shape, mode)) {
       ReportRace(*this, *conflict, mode, PlaceIn(range, conflict->start, conflict->end));
     }
+    if (!run.unflushed.empty()) CheckWrittenBack(start, shape, range);
   }
   uint8_t* shadow =
       range && range->shadow ? range->shadow.get() + (start - range->start()) : nullptr;
   return {reinterpret_cast<uint8_t*>(start), shadow, range};
+}
+
+bool Core::IsAllocated(Ref ref, uint64_t bytes) const {
+  int32_t device;
+  void* base;
+  size_t size;
+  return npuSimFindAllocation(reinterpret_cast<void*>(ref.address), &device, &base, &size) &&
+         bytes <= reinterpret_cast<uint64_t>(base) + size - ref.address;
+}
+
+void Core::RequireAllocated(Ref ref, uint64_t bytes) const {
+  FindRange(run, ref.address, ref.address + bytes, Access::kRead);
+}
+
+void Core::CheckWrittenBack(uint64_t start, const Shape& shape, const GlobalRange* range) {
+  shape.ForEachRun([&](uint64_t offset, uint64_t bytes) {
+    const auto next = run.unflushed.lower_bound(start + offset + bytes);
+    if (next == run.unflushed.begin()) return;
+    const auto& [address, store] = *std::prev(next);
+    const Origin& writer = store.signal.origin;
+    const bool own =
+        origin.pipe == PIPE_S && writer.block == origin.block && writer.slot == origin.slot;
+    if (own || address + store.bytes <= start + offset) return;
+    Report({"race",
+            "an earlier SetValue of these bytes may still be in a data cache; call "
+            "DataCacheCleanAndInvalid after it",
+            PlaceIn(range, address, address + store.bytes), writer});
+  });
 }
 
 View Core::WriteOut(Ref ref, const Shape& shape) {
@@ -191,7 +233,8 @@ void Core::Store(const View& to, uint64_t offset, const uint8_t* data, const uin
   }
   const bool is_output = to.range ? to.range->use != Use::kWorkspace : !to.shadow;
   if (!is_output) return;
-  if (auto unknown = FirstUnknown(shadow, bytes)) {
+  if (auto unknown =
+          run.kernel.direct ? FirstUnknownBlock(shadow, bytes) : FirstUnknown(shadow, bytes)) {
     const uint64_t start = reinterpret_cast<uint64_t>(to.data + offset);
     Report({"uninitialised", "what it stores depends on memory that nothing has written",
             PlaceIn(to.range, start + unknown->first, start + unknown->second)});

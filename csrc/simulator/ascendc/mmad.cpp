@@ -207,10 +207,9 @@ void Multiply(Ref c, Ref a, Ref b, const Ref* given_bias, const AscendC::MmadPar
     RequireRange("k", params.k, 0, 4095);
     if (params.m == 0 || params.n == 0 || params.k == 0) return;
     RequireMultiple("the result's address", c.address, kL0CFractalBytes);
-    if (params.cmatrixSource && !params.cmatrixInitVal && !given_bias) {
-      Fail("unsupported",
-           "the simulator takes a bias only as Mmad's operand, not through cmatrixSource");
-    }
+    if (params.isBias) Fail("unsupported", "the simulator has no isBias; use cmatrixInitVal");
+    const Ref table_start{0, UINT32_MAX, Memory::kBiasTable, sum};
+    if (params.cmatrixSource && !given_bias) given_bias = &table_start;
 
     Product p{uint64_t(params.m), uint64_t(params.n), uint64_t(params.k),
               kBlockBytes / SizeOf(a.type)};

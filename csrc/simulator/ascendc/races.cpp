@@ -17,6 +17,9 @@ bool SameLane(const Access& a, const Access& b) {
 bool Races(const Access& earlier, const Access& later, const Frontier& frontier) {
   if (earlier.number == 0 || (earlier.mode == later.mode && later.mode != Access::kWrite))
     return false;
+  if (later.changes_nothing && earlier.mode == Access::kWrite &&
+      earlier.origin.block != later.origin.block)
+    return false;
   if (SameLane(earlier, later)) {
     // One copy may not write a byte twice, but an instruction may work in place.
     if (earlier.number == later.number) {

@@ -23,7 +23,8 @@ struct Access {
   uint32_t number = 0;  // 0: no access yet.
   uint8_t lane = 0;     // Among its block's.
   Mode mode = kRead;
-  bool in_order = false;  // The hardware finishes it before later instructions of its pipe.
+  bool in_order = false;         // The hardware finishes it before later instructions of its pipe.
+  bool changes_nothing = false;  // Cores may all store the same result.
 };
 
 // The instructions that are known to be complete at some point of a block's program.

@@ -18,7 +18,7 @@ std::set<const void*> SitesOf(const std::vector<Finding>& findings) {
 std::string CoreOf(const Run& run, const Origin& origin) {
   const uint32_t index = origin.block % run.resident_blocks;
   if (origin.slot == 0) return Format("cube %u", index);
-  return Format("vector %u", run.IsMixed() ? 2 * index + origin.slot - 1 : index);
+  return Format("vector %u", run.VectorsInBlock() * index + origin.slot - 1);
 }
 
 std::string TextOf(const SourceLine& line) { return line.file + ":" + std::to_string(line.line); }

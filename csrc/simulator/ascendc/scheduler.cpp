@@ -22,6 +22,7 @@ constexpr uint64_t kBytesWorthAThread = 128 << 10;
 void EnterCore() {
   Core& core = *current_core;
   (core.IsCube() ? core.run.kernel.cube : core.run.kernel.vector)(core.run.kernel.arguments);
+  core.queues.ReportUnfreed(core, nullptr);
   core.ReportLeftovers();
   core.state = Core::kFinished;
 }
@@ -30,6 +31,19 @@ bool CanRun(Core& core) {
   if (core.run.abandoned) return false;
   return core.state == Core::kNew ||
          (core.state == Core::kWaiting && !core.inbox[core.awaited].empty());
+}
+
+bool IsPolling(const Core& core) { return core.state == Core::kPolling && !core.run.abandoned; }
+
+bool SomeCorePolls(const Run& run) {
+  bool polls = false;
+  for (const Block& block : run.blocks) {
+    for (const auto& core : block.cores) {
+      if (core && core->state == Core::kStopped) return false;
+      polls |= core && IsPolling(*core);
+    }
+  }
+  return polls;
 }
 
 void Resume(Core& core) {
@@ -50,15 +64,16 @@ void Resume(Core& core) {
 
 void Advance(Block& block) {
   bool waiting = false;
-  for (bool progress = true; progress;) {
+  // A core that polls global memory looks once in each round.
+  for (bool progress = true, first = true; progress; first = false) {
     progress = waiting = false;
     for (auto& core : block.cores) {
-      if (core && CanRun(*core)) {
+      if (core && (CanRun(*core) || (first && IsPolling(*core)))) {
         if (!block.storage) block.storage = Storage::Take();
         Resume(*core);
         progress = true;
       }
-      waiting |= core && core->state == Core::kWaiting;
+      waiting |= core && (core->state == Core::kWaiting || core->state == Core::kPolling);
     }
   }
   if (!waiting) block.storage.reset();
@@ -113,7 +128,7 @@ void AddOperands(Run& run, const std::vector<Operand>& operands) {
 }
 
 void AddCores(Run& run, uint32_t blocks) {
-  const int first = run.kernel.cube ? 0 : 1, count = run.IsMixed() ? kCoresInBlock : 1;
+  const int first = run.kernel.cube ? 0 : 1, count = 1 - first + run.VectorsInBlock();
   run.resident_blocks = run.kernel.cube ? run.chip.cube_cores : run.chip.vector_cores;
   run.blocks.resize(blocks);
   run.traces.resize(size_t{blocks} * count);
@@ -193,12 +208,15 @@ Core::Core(Run& run, Block& block, uint32_t block_index, int slot, npu_sim::Trac
       trace(trace),
       checks(run.options.checks),
       computes(!run.options.timing_only),
-      atlas_a2(run.chip.arch == 2201) {
+      atlas_a2(run.chip.arch == 2201),
+      inserts_sync(slot > 0 && (run.options.auto_sync || run.kernel.auto_sync)),
+      run_is_direct(run.kernel.direct) {
   origin.block = block_index;
   origin.slot = slot;
   const bool paired = run.IsMixed() && slot > 0;
   registers.identity = {block_index, int64_t(run.blocks.size()), paired ? slot - 1 : 0,
-                        paired ? 2 : 1};
+                        paired ? run.VectorsInBlock() : 1};
+  registers.sync_address = run.kernel.direct;
 }
 
 void Core::Report(Finding finding) {
@@ -246,7 +264,7 @@ std::vector<Finding> Execute(Run& run, uint32_t blocks, const std::vector<Operan
   const size_t threads = CountThreads(run);
   do {
     RunRound(run, threads);
-  } while (MeetAcrossBlocks(run));
+  } while (MeetAcrossBlocks(run) || SomeCorePolls(run));
   return Collect(run);
 }
 

@@ -1,4 +1,6 @@
 // Events, barriers and unit flags: what orders the pipes of one core.
+#include <utility>
+
 #include "machine.h"
 
 namespace AscendSim {
@@ -21,6 +23,10 @@ pipe_t SourceOf(int event) { return pipe_t(event / kEventIds / kPipes); }
 std::string EventName(int event) {
   return Format("%s_%s id %d", NameOf(SourceOf(event)), NameOf(pipe_t(event / kEventIds % kPipes)),
                 event % kEventIds);
+}
+
+Finding Unanswered(int event) {
+  return {"deadlock", "it waits for " + EventName(event) + ", which no earlier SetFlag sets"};
 }
 
 Origin SetterOf(const Core& core, int event) {
@@ -58,35 +64,65 @@ void Core::Learn(pipe_t pipe, const Frontier& frontier) {
 }
 
 void Core::BarrierAll() {
+  if (IsStalled()) FailStalled();
   for (int pipe = 0; checks && pipe < kPipes; ++pipe) Learn(PIPE_S, Completed(pipe_t(pipe)));
+  auto_sync = {};
   trace.Add(Step::kBarrierAll, PIPE_S);
 }
 
+void Core::Set(pipe_t from, pipe_t to, int64_t id) {
+  const int event = EventIndex(*this, from, to, from, id);
+  if (from == PIPE_MTE2 && IsStalled()) return Keep([=](Core& core) { core.Set(from, to, id); });
+  if (events[event]) {
+    Report({"flag",
+            EventName(event) + " is set again before any WaitFlag has taken it",
+            {},
+            SetterOf(*this, event)});
+  }
+  events[event] = origin.site;
+  if (checks) event_frontiers[event] = Completed(from);
+  trace.Add(Step::kSet, from, event);
+  if (event != stalled_event) return;
+  stalled_event = -1;
+  const Origin current = origin;
+  for (auto& [place, work] : std::exchange(kept, {})) {
+    origin = place;
+    IsStalled() ? Keep(std::move(work)) : work(*this);
+  }
+  origin = current;
+}
+
+void Core::FailStalled() {
+  origin = kept.front().first;
+  throw Unanswered(stalled_event);
+}
+
+void Core::Wait(pipe_t from, pipe_t to, int64_t id) {
+  const int event = EventIndex(*this, from, to, to, id);
+  if (to == PIPE_MTE2 && IsCube() && (IsStalled() || !events[event])) {
+    if (!IsStalled()) stalled_event = event;
+    return Keep([=](Core& core) { core.Wait(from, to, id); });
+  }
+  if (!events[event] && IsStalled()) FailStalled();
+  if (!events[event]) throw Unanswered(event);
+  events[event] = nullptr;
+  if (checks) Learn(to, event_frontiers[event]);
+  trace.Add(Step::kWait, to, event);
+}
+
+void Core::Order(pipe_t from, pipe_t to) {
+  const int spare = (from * kPipes + from) * kEventIds;  // No pipe has an event to itself.
+  if (checks) Learn(to, Completed(from));
+  trace.Add(Step::kSet, from, spare);
+  trace.Add(Step::kWait, to, spare);
+}
+
 void SetEvent(pipe_t from, pipe_t to, int64_t id) {
-  Issue(ASCEND_SIM_CALLER, "SetFlag", [&](Core& core) {
-    const int event = EventIndex(core, from, to, from, id);
-    if (core.events[event]) {
-      core.Report({"flag",
-                   EventName(event) + " is set again before any WaitFlag has taken it",
-                   {},
-                   SetterOf(core, event)});
-    }
-    core.events[event] = core.origin.site;
-    if (core.checks) core.event_frontiers[event] = core.Completed(from);
-    core.trace.Add(Step::kSet, from, event);
-  });
+  Issue(ASCEND_SIM_CALLER, "SetFlag", [&](Core& core) { core.Set(from, to, id); });
 }
 
 void WaitEvent(pipe_t from, pipe_t to, int64_t id) {
-  Issue(ASCEND_SIM_CALLER, "WaitFlag", [&](Core& core) {
-    const int event = EventIndex(core, from, to, to, id);
-    if (!core.events[event])
-      throw Finding{"deadlock",
-                    "it waits for " + EventName(event) + ", which no earlier SetFlag sets"};
-    core.events[event] = nullptr;
-    if (core.checks) core.Learn(to, core.event_frontiers[event]);
-    core.trace.Add(Step::kWait, to, event);
-  });
+  Issue(ASCEND_SIM_CALLER, "WaitFlag", [&](Core& core) { core.Wait(from, to, id); });
 }
 
 void Barrier(pipe_t pipe) {
@@ -94,6 +130,7 @@ void Barrier(pipe_t pipe) {
     if (pipe == PIPE_ALL) return core.BarrierAll();
     if (pipe == PIPE_S) Fail("flag", "the scalar pipe takes no barrier");
     core.Use(pipe);
+    if (pipe == PIPE_V) core.auto_sync.AfterVectorBarrier();
     if (core.checks) core.Learn(pipe, core.Completed(pipe));
     // On Ascend 950 the vector pipe keeps its own order, and a barrier adds nothing.
     if (core.atlas_a2 || pipe != PIPE_V) core.trace.Add(Step::kBarrier, pipe);
@@ -142,7 +179,18 @@ void Core::ReleaseUnits(uint64_t first, const Shape& fractals, int64_t flag) {
   release_frontiers.push_back(frontier);
 }
 
+void ClearUnitFlags() {
+  Issue(ASCEND_SIM_CALLER, "SetFixPipeConfig", [](Core& core) {
+    core.Use(PIPE_FIX);
+    for (uint32_t& unit : core.units) unit &= ~1u;
+  });
+}
+
 void Core::ReportLeftovers() {
+  if (IsStalled()) {
+    origin = kept.front().first;
+    return Report(Unanswered(stalled_event));
+  }
   for (int event = 0; event < kPipes * kPipes * kEventIds; ++event) {
     if (!events[event]) continue;
     origin = SetterOf(*this, event);

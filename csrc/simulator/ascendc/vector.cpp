@@ -1,45 +1,9 @@
 // Vector instructions: which elements of the unified buffer their masks and strides pick out.
-#include "elements.h"
-#include "machine.h"
+#include "lanes.h"
 #include "vector_math.h"
 
 namespace AscendSim {
 namespace {
-
-constexpr uint64_t kRepeatBytes = 256;
-
-// The mask register as one instruction sees it.
-struct Mask {
-  bool counts;
-  uint64_t low, high;
-
-  bool Has(uint64_t lane) const { return (lane < 64 ? low >> lane : high >> (lane - 64)) & 1; }
-};
-
-void ChargeVector(Core& core, float cycles) {
-  core.Charge(core.rates.vector_scale * std::max(core.rates.vector_least, cycles),
-              core.rates.vector_latency);
-}
-
-Mask ResolveMask(Core& core, const Lanes& lanes) {
-  Registers& registers = core.registers;
-  auto ones = [](uint64_t count) {
-    return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
-  };
-  if (lanes.form == Lanes::kCount) {
-    // On Atlas A2 this form borrows the register, and leaves it as it is at the start.
-    if (core.atlas_a2)
-      registers.mask_counts = false, registers.mask_low = registers.mask_high = ones(64);
-    return {true, lanes.low, 0};
-  }
-  if (lanes.form == Lanes::kLeading && !registers.mask_counts) {
-    registers.mask_low = ones(lanes.low),
-    registers.mask_high = lanes.low > 64 ? ones(lanes.low - 64) : 0;
-  } else if (lanes.form != Lanes::kFromRegister) {
-    registers.mask_low = lanes.low, registers.mask_high = lanes.high;
-  }
-  return {registers.mask_counts, registers.mask_low, registers.mask_high};
-}
 
 // A result is known if every byte that it comes from is.
 void PassShadows(const VectorCall& call, uint8_t* const shadows[3], uint64_t count) {
@@ -198,42 +162,6 @@ void Broadcast(Ref dst, Ref src, int64_t repeats, const AscendC::BrcbRepeatParam
       }
     }
   });
-}
-
-// Packs every second or fourth element of each repeat, or all of them.
-uint64_t GatherPattern(Ref dst, Ref src, int pattern, bool counts,
-                       const AscendC::GatherMaskParams& p) {
-  uint64_t kept = 0;
-  Issue(ASCEND_SIM_CALLER, "GatherMask", [&](Core& core) {
-    constexpr float kCyclesPerRepeat = 14;
-    core.Start(PIPE_V);
-    RequireMemory("the source", src, Memory::kUb);
-    RequireMemory("the destination", dst, Memory::kUb);
-    const uint64_t size = SizeOf(src.type), repeats = p.repeatTimes;
-    if (counts || (size != 2 && size != 4))
-      Fail("unsupported", "the simulator has only its normal mode, for 16-bit and 32-bit types");
-    RequireRange("src1Pattern", pattern, 1, 7);
-    RequireRange("repeatTimes", p.repeatTimes, 1, 65535);
-    RequireRange("src0BlockStride", p.src0BlockStride, 0, 255);
-    RequireRange("src0RepeatStride", p.src0RepeatStride, 0, 65535);
-    const uint64_t step = pattern <= 2 ? 2 : pattern <= 6 ? 4 : 1;
-    const uint64_t first = pattern <= 2 ? pattern - 1 : (pattern - 3) % 4;
-    kept = repeats * kRepeatBytes / size / step;
-    const Shape from{kBlockBytes,
-                     {8, p.src0BlockStride * kBlockBytes},
-                     {repeats, p.src0RepeatStride * kBlockBytes}};
-    const View source = core.Read(src, from), target = core.Write(dst, {kept * size});
-    core.registers.mask_counts = false;
-    ChargeVector(core, repeats * kCyclesPerRepeat);
-    for (uint64_t i = 0; core.computes && i < kept; ++i) {
-      const uint64_t byte = (first + i * step) * size, block = byte / kBlockBytes;
-      const uint64_t at =
-          block / 8 * from.middle.stride + block % 8 * from.inner.stride + byte % kBlockBytes;
-      std::memmove(target.data + i * size, source.data + at, size);
-      if (core.checks) std::memmove(target.shadow + i * size, source.shadow + at, size);
-    }
-  });
-  return kept;
 }
 
 }  // namespace AscendSim

@@ -54,8 +54,14 @@ constexpr VectorOpInfo kOps[] = {
     {"Divs", 1, 0, kFloats, 4, 4},
     {"Divs", 1, 0, kFloats, 4, 4},
     {"ShiftLeft", 1, kShorts | kWords, kIntegers, 1, 1},
+    {"ShiftRight", 1, kShorts | kWords, kIntegers, 1, 1},
+    {"Not", 1, kShorts, kIntegers, 1, 1},
+    {"AddRelu", 2, kFloats | SetOf(Type::kI16), kFloats | SetOf(Type::kI16), 2, 2},
+    {"SubRelu", 2, kFloats | SetOf(Type::kI16), kFloats | SetOf(Type::kI16), 2, 2},
+    {"FusedMulAdd", 2, kFloats, kFloats, 6, 6},
+    {"MulAddRelu", 2, kFloats, kFloats, 6, 6},
 };
-static_assert(std::size(kOps) == static_cast<size_t>(VectorOp::kShiftLeft) + 1);
+static_assert(std::size(kOps) == static_cast<size_t>(VectorOp::kMulAddRelu) + 1);
 
 constexpr uint32_t kNoRounding = SetOf(RoundMode::CAST_NONE);
 constexpr uint32_t kRoundings =
@@ -157,6 +163,8 @@ void ComputeValues(const VectorCall& call, Value* __restrict out, const Value* _
       ASCEND_SIM_CASE(kAnd, a & b);
       ASCEND_SIM_CASE(kOr, a | b);
       ASCEND_SIM_CASE(kShiftLeft, uint64_t(a) << (s & 63));
+      ASCEND_SIM_CASE(kShiftRight, a >> (s & 63));
+      ASCEND_SIM_CASE(kNot, ~a);
       default:
         break;
     }
@@ -173,6 +181,8 @@ void ComputeValues(const VectorCall& call, Value* __restrict out, const Value* _
       ASCEND_SIM_CASE(kDivs, a / s);
       ASCEND_SIM_CASE(kDivideScalar, s / a);
       ASCEND_SIM_CASE(kMulAddDst, a * b + d);
+      ASCEND_SIM_CASE(kFusedMulAdd, a * d + b);
+      ASCEND_SIM_CASE(kMulAddRelu, Larger<Value>(a * d + b, 0));
       ASCEND_SIM_CASE(kAxpy, a * s + d);
       ASCEND_SIM_CASE(kPrelu, a < 0 ? a * b : a);
       ASCEND_SIM_CASE(kLeakyRelu, a < 0 ? a * s : a);
@@ -187,6 +197,8 @@ void ComputeValues(const VectorCall& call, Value* __restrict out, const Value* _
       ASCEND_SIM_CASE(kDuplicate, s);
       ASCEND_SIM_CASE(kAdd, a + b);
       ASCEND_SIM_CASE(kSub, a - b);
+      ASCEND_SIM_CASE(kAddRelu, Larger<Value>(a + b, 0));
+      ASCEND_SIM_CASE(kSubRelu, Larger<Value>(a - b, 0));
       ASCEND_SIM_CASE(kMul, a * b);
       ASCEND_SIM_CASE(kMax, Larger(a, b));
       ASCEND_SIM_CASE(kMin, Smaller(a, b));
@@ -239,7 +251,8 @@ void RequireTypes(const VectorCall& call) {
       (info.sources > 0 && from != to && !widens)) {
     Fail("unsupported", "it takes no %s on the simulated %s", NameOf(to), chip);
   }
-  if (call.op == VectorOp::kShiftLeft) RequireRange("the shift", call.scalar, 0, 8 * SizeOf(to));
+  if (call.op == VectorOp::kShiftLeft || call.op == VectorOp::kShiftRight)
+    RequireRange("the shift", call.scalar, 0, 8 * SizeOf(to));
 }
 
 void Apply(const VectorCall& call, uint8_t* const operands[3], uint64_t count) {

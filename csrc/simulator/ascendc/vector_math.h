@@ -22,7 +22,10 @@ struct VectorCall {
   AscendC::RoundMode rounding;
   bool atlas_a2;
 
-  bool ReadsDestination() const { return op == VectorOp::kMulAddDst || op == VectorOp::kAxpy; }
+  bool ReadsDestination() const {
+    return op == VectorOp::kMulAddDst || op == VectorOp::kAxpy || op == VectorOp::kFusedMulAdd ||
+           op == VectorOp::kMulAddRelu;
+  }
 };
 
 // Fails unless the architecture has this operation on these types.

@@ -153,6 +153,14 @@ aclError aclrtGetCurrentContext(aclrtContext* context) {
   return *context ? ACL_SUCCESS : ACL_ERROR_RT_CONTEXT_NULL;
 }
 
+// A device has only the one context.
+aclError aclrtCreateContext(aclrtContext* context, int32_t index) {
+  const aclError error = aclrtSetDevice(index);
+  return error ? error : aclrtGetCurrentContext(context);
+}
+
+aclError aclrtDestroyContext(aclrtContext) { return ACL_SUCCESS; }
+
 aclError aclrtSetCurrentContext(aclrtContext context) {
   if (!context) return Fail(ACL_ERROR_RT_CONTEXT_NULL, "The context is null.");
   current_device = static_cast<Device*>(context)->streams.front().device;

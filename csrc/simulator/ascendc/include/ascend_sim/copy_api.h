@@ -3,6 +3,15 @@
 
 #include "tensor.h"
 
+namespace AscendSim {
+
+// The fields keep the device's 16 bits, so a length that does not fit wraps as it does there.
+inline AscendC::DataCopyExtParams Extended(const AscendC::DataCopyParams& p) {
+  return {uint16_t(p.blockCount), uint16_t(p.blockLen), uint16_t(p.srcGap), uint16_t(p.dstGap), 0};
+}
+
+}  // namespace AscendSim
+
 namespace AscendC {
 
 #define ASCEND_SIM_DATA_COPY(Dst, Src)                                                  \
@@ -33,6 +42,40 @@ __forceinline__ void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& 
   AscendSim::CopyToFractals(dst.At(), src.At(), params, false);
 }
 
+constexpr int32_t K_MAX_DIM = 8;
+
+// Along the first axis a slice is `burstLen` blocks, and along the others one element.
+struct SliceInfo {
+  uint32_t startIndex = 0, endIndex = ONE_BLK_SIZE - 1, stride = 0, burstLen = 1, shapeValue = 0;
+};
+
+template <class T>
+__forceinline__ void DataCopy(const AscendSim::Tensor<T>& dst, const AscendSim::Tensor<T>& src,
+                              const SliceInfo* dst_slices, const SliceInfo* src_slices,
+                              uint32_t axes = 1) {
+  const uint32_t burst = src_slices[0].burstLen * ONE_BLK_SIZE / sizeof(T);
+  // Where slice `number` starts, or -1 after the last.
+  auto start_of = [&](const SliceInfo* slices, uint64_t number) -> int64_t {
+    uint64_t start = 0, pitch = 1;
+    for (uint32_t axis = 0; axis < axes; pitch *= slices[axis++].shapeValue) {
+      const SliceInfo& slice = slices[axis];
+      const uint64_t step = (axis == 0 ? burst : 1) + slice.stride;
+      const uint64_t count =
+          step ? (slice.endIndex - slice.startIndex + 1 + slice.stride) / step : 0;
+      if (count == 0) return -1;
+      start += (slice.startIndex + number % count * step) * pitch;
+      number /= count;
+    }
+    return number == 0 ? start : -1;
+  };
+  for (uint64_t number = 0;; ++number) {
+    const int64_t to = start_of(dst_slices, number), from = start_of(src_slices, number);
+    if ((to < 0) != (from < 0)) AscendSim::Refuse("DataCopy between unequal numbers of slices");
+    if (to < 0) return;
+    AscendSim::CopyElements(dst.At(to), src.At(from), burst);
+  }
+}
+
 #if __NPU_ARCH__ == 3510
 struct Dn2NzParams {
   Field dnNum = 0, nValue = 0, dValue = 0, srcDnMatrixStride = 0, srcDValue = 0;
@@ -59,6 +102,25 @@ template <class T>
 __forceinline__ void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src,
                                  const DataCopyExtParams& params) {
   AscendSim::CopyPadded(dst.At(), src.At(), params, {});
+}
+
+template <class T>
+__forceinline__ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src,
+                                 const DataCopyParams& params, const DataCopyPadParams& pad) {
+  AscendSim::CopyPadded(dst.At(), src.At(), AscendSim::Extended(params),
+                        {pad.isPad, pad.leftPadding, pad.rightPadding, pad.paddingValue});
+}
+
+template <class T>
+__forceinline__ void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src,
+                                 const DataCopyParams& params) {
+  AscendSim::CopyPadded(dst.At(), src.At(), AscendSim::Extended(params), {});
+}
+
+template <class T, TPosition = TPosition::MAX>
+void SetPadValue(T value) {
+  AscendSim::CoreRegisters().pad_is_set = true;
+  AscendSim::CoreRegisters().pad_bits = AscendSim::RawBits(value);
 }
 
 template <class T>

@@ -69,7 +69,7 @@ inline void SetFixpipeNz2ndFlag(uint16_t count, uint16_t src_stride,
 }
 
 template <class T, class U>
-__forceinline__ void DataCopy(const GlobalTensor<T>& dst, const LocalTensor<U>& src,
+__forceinline__ void DataCopy(const AscendSim::Tensor<T>& dst, const LocalTensor<U>& src,
                               const DataCopyCO12DstParams& params) {
   const CO2Layout layout = params.nz2ndEn ? CO2Layout::ROW_MAJOR : CO2Layout::NZ;
   AscendSim::DrainL0C(dst.At(), src.At(),
@@ -84,13 +84,33 @@ __forceinline__ void Fixpipe(const AscendSim::Tensor<T>& dst, const LocalTensor<
       {params, kConfig.format, params.reluEn, params.isChannelSplit, false, &params});
 }
 
+template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
+__forceinline__ void Fixpipe(const AscendSim::Tensor<T>& dst, const LocalTensor<U>& src,
+                             const LocalTensor<uint64_t>& scales, const FixpipeParamsV220& params) {
+  AscendSim::Drain drain{params, kConfig.format, params.reluEn, params.isChannelSplit,
+                         false,  &params};
+  drain.scales = scales.At();
+  AscendSim::DrainL0C(dst.At(), src.At(), drain);
+}
+
+inline void SetFixpipePreQuantFlag(uint64_t scale) {
+  AscendSim::CoreRegisters().fixpipe_scale = scale;
+}
+
+template <class T, bool kSetRelu = false>
+__forceinline__ void SetFixPipeConfig(const LocalTensor<T>& scales,
+                                      bool clears_unit_flags = false) {
+  if (kSetRelu) AscendSim::Refuse("SetFixPipeConfig with setRelu");
+  if (clears_unit_flags) AscendSim::ClearUnitFlags();
+  AscendSim::CoreRegisters().fixpipe_scales = scales.At();
+}
+
 #if __NPU_ARCH__ == 3510
 template <CO2Layout kLayout = CO2Layout::ROW_MAJOR>
 struct FixpipeParamsArch3510 : FixpipeFields {
   using FixpipeFields::FixpipeFields;
   bool reluEn = false, isChannelSplit = false, subBlockId = false;
   Field dualDstCtl = 0;
-  uint64_t deqScalar = 0;
   std::conditional_t<kLayout == CO2Layout::COLUMN_MAJOR, Nz2DnParams, Nz2NdParams> params;
 };
 

@@ -23,9 +23,14 @@
 #define __cbuf__
 #define __ca__
 #define __cb__
+#define __cc__
 #define GM_ADDR __gm__ uint8_t*
 #define KERNEL_TASK_TYPE_DEFAULT(type)
 #define assert(condition, ...) ((condition) ? void() : AscendSim::FailAssertion(#condition))
+#define ascendc_assert(condition, ...) \
+  ((condition) ? void() : (AscendSim::Explain(__VA_ARGS__), AscendSim::FailAssertion(#condition)))
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 #ifdef ASCEND_SIM_VECTOR_CORE
 #define __DAV_VEC__ 1
@@ -56,22 +61,32 @@ namespace AscendC {
 
 constexpr int32_t MIX = 0, AIC = 1, AIV = 2;
 constexpr uint16_t ONE_BLK_SIZE = 32, ONE_REPEAT_BYTE_SIZE = 256, BLOCK_CUBE = 16;
+constexpr int32_t DEFAULT_BLK_NUM = 8, DEFAULT_BLK_STRIDE = 1, DEFAULT_C0_SIZE = 32, PAD_SIZE = 4;
+constexpr uint8_t DEFAULT_REPEAT_STRIDE = 8, MAX_REPEAT_TIMES = 255;
 constexpr uint64_t MASK_PLACEHOLDER = 0;
 
 template <class T, class U>
 using IsSameType = std::is_same<T, U>;
+template <bool kFirst, class T, class U>
+using Conditional = std::conditional<kFirst, T, U>;
 
 namespace Std {
 template <class T, class... Choices>
 constexpr bool is_one_of_v = (std::is_same_v<T, Choices> || ...);
 using ::max;
 using ::min;
+using std::conditional;
 using std::conditional_t;
+using std::enable_if;
 using std::enable_if_t;
+using std::is_same;
 using std::is_same_v;
 }  // namespace Std
 
 constexpr int32_t CeilDivision(int32_t a, int32_t b) { return b == 0 ? 0 : (a + b - 1) / b; }
+constexpr uint32_t DivCeil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+constexpr uint32_t AlignUp(uint32_t a, uint32_t b) { return DivCeil(a, b) * b; }
+constexpr int16_t GetDataBlockSizeInBytes() { return ONE_BLK_SIZE; }
 constexpr uint32_t GetVecLen() { return ONE_REPEAT_BYTE_SIZE; }
 
 inline int64_t GetBlockNum() { return AscendSim::CoreRegisters().identity.blocks; }
@@ -90,5 +105,18 @@ constexpr int32_t g_coreType = AscendC::AIV;
 #else
 constexpr int32_t g_coreType = AscendC::AIC;
 #endif
+
+namespace AscendSim {
+// The built-in variables `block_idx` and `block_num`. A kernel's own variable may hide either.
+template <int64_t Identity::* kField>
+struct BuiltIn {
+  operator int64_t() const { return CoreRegisters().identity.*kField; }
+};
+}  // namespace AscendSim
+constexpr AscendSim::BuiltIn<&AscendSim::Identity::block> block_idx;
+constexpr AscendSim::BuiltIn<&AscendSim::Identity::blocks> block_num;
+inline int64_t get_block_idx() { return block_idx; }
+inline int64_t get_block_num() { return block_num; }
+
 #define ASCEND_IS_AIC constexpr(g_coreType == AscendC::AIC)
 #define ASCEND_IS_AIV constexpr(g_coreType == AscendC::AIV)

@@ -48,6 +48,10 @@ struct Kernel {
   const void* arguments;
   uint64_t argument_bytes;
   bool cubes_alone = false;  // `__mix__(1, 0)`: it has no vector cores, but its flags are served.
+  // Launched by the stub that the compiler writes for an .asc file, which sets up cross-core flags.
+  bool direct = false;
+  bool auto_sync = false;
+  uint8_t vectors_per_cube = 2;
 };
 
 int Enqueue(const Kernel& kernel, uint32_t blocks, void* stream, const Operand* operands,
@@ -65,13 +69,15 @@ struct Drain : AscendC::FixpipeFields {
   bool ascend950_units;  // Of the strides between fractal columns and between matrices.
   const AscendC::Nz2NdParams* batch;  // Null: as SetFixpipeNz2ndFlag left it.
   int64_t src_row_stride = 1, split_between_cores = 0, vector_core = 0;
+  Ref scales = {};
 };
 
 // clang-format off
 enum class VectorOp : uint8_t {
   kExp, kLn, kAbs, kReciprocal, kSqrt, kRsqrt, kRelu, kSilu, kCast, kCopy, kDuplicate,
   kAdd, kSub, kMul, kDiv, kMax, kMin, kMulAddDst, kPrelu, kAnd, kOr,
-  kAdds, kMuls, kMaxs, kMins, kLeakyRelu, kAxpy, kDivs, kDivideScalar, kShiftLeft,
+  kAdds, kMuls, kMaxs, kMins, kLeakyRelu, kAxpy, kDivs, kDivideScalar, kShiftLeft, kShiftRight,
+  kNot, kAddRelu, kSubRelu, kFusedMulAdd, kMulAddRelu,
 };
 // clang-format on
 
@@ -102,6 +108,10 @@ struct Registers {
     bool padded = false;
   } feature_map[2];
   AscendC::Nz2NdParams nz2nd{0, 0, 0};
+  uint64_t fixpipe_scale = 0;
+  Ref fixpipe_scales;
+  bool pad_is_set = false;
+  uint64_t pad_bits = 0;
   bool mask_counts = false;
   uint64_t mask_low = ~uint64_t{0}, mask_high = ~uint64_t{0};
 };
@@ -113,6 +123,12 @@ ASCEND_SIM_CALL void FailAssertion(const char* condition);
 
 ASCEND_SIM_CALL void ReadScalar(Ref source, void* value);
 ASCEND_SIM_CALL void WriteScalar(Ref destination, const void* value);
+// These two pass the scalar pipe's data cache by. A read is how one core waits for another.
+ASCEND_SIM_CALL void ReadUncached(const char* name, Ref source, void* value);
+ASCEND_SIM_CALL void WriteUncached(const char* name, Ref destination, const void* value);
+ASCEND_SIM_CALL void FlushDataCache(Ref line, bool whole);
+ASCEND_SIM_CALL void Dump(Ref tensor, uint32_t label, uint32_t count);
+
 ASCEND_SIM_CALL void CopyElements(Ref dst, Ref src, int64_t count);
 ASCEND_SIM_CALL void CopyBlocks(Ref dst, Ref src, const AscendC::DataCopyParams&);
 ASCEND_SIM_CALL void CopyPadded(Ref dst, Ref src, const AscendC::DataCopyExtParams&,
@@ -133,11 +149,9 @@ ASCEND_SIM_CALL void Compute(VectorOp, Ref dst, Ref src0, Ref src1, double scala
                              AscendC::RoundMode = AscendC::RoundMode::CAST_NONE);
 ASCEND_SIM_CALL void Broadcast(Ref dst, Ref src, int64_t repeats, const AscendC::BrcbRepeatParams&);
 
-ASCEND_SIM_CALL uint64_t GatherPattern(Ref dst, Ref src, int pattern, bool counts,
-                                       const AscendC::GatherMaskParams&);
-
 ASCEND_SIM_CALL void SetEvent(pipe_t from, pipe_t to, int64_t id);
 ASCEND_SIM_CALL void WaitEvent(pipe_t from, pipe_t to, int64_t id);
+ASCEND_SIM_CALL void ClearUnitFlags();
 ASCEND_SIM_CALL void Barrier(pipe_t);
 ASCEND_SIM_CALL void SignalCores(int mode, pipe_t, int64_t id);
 ASCEND_SIM_CALL void AwaitCores(int mode, pipe_t, int64_t id);

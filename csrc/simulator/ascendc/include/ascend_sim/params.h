@@ -80,6 +80,15 @@ struct DataCopyPadExtParams {
   T paddingValue{};
 };
 
+struct DataCopyPadParams {
+  DataCopyPadParams() {}
+  DataCopyPadParams(bool pad, uint8_t left, uint8_t right, uint64_t value)
+      : isPad(pad), leftPadding(left), rightPadding(right), paddingValue(value) {}
+  bool isPad = false;
+  Field leftPadding = 0, rightPadding = 0;
+  uint64_t paddingValue = 0;
+};
+
 struct Nd2NzParams {
   using Size = Widened<uint16_t, uint32_t>;
   using Stride = Widened<uint16_t, uint64_t>;
@@ -170,6 +179,32 @@ struct Load3dFields {
 
 template <class T>
 struct LoadData3DParamsV2 : Load3dFields {
+  LoadData3DParamsV2() {}
+  LoadData3DParamsV2(const uint8_t pads[4], uint16_t height, uint16_t width, uint16_t channels,
+                     uint16_t k, uint16_t m, uint16_t k_start, uint16_t m_start, uint8_t stride_w,
+                     uint8_t stride_h, uint8_t filter_w, uint8_t filter_h, uint8_t dilation_w,
+                     uint8_t dilation_h, bool transpose, bool small_k, T pad, bool wide = false,
+                     bool tall = false, bool right = false)
+      : Load3dFields{{pads[0], pads[1], pads[2], pads[3]},
+                     height,
+                     width,
+                     channels,
+                     k,
+                     m,
+                     k_start,
+                     m_start,
+                     stride_w,
+                     stride_h,
+                     filter_w,
+                     filter_h,
+                     dilation_w,
+                     dilation_h,
+                     transpose,
+                     small_k,
+                     wide,
+                     tall,
+                     right},
+        padValue(pad) {}
   T padValue{};
 };
 
@@ -184,7 +219,7 @@ struct MmadParams {
         cmatrixSource(from_table),
         cmatrixInitVal(zero) {}
   Field m = 0, n = 0, k = 0, unitFlag = 0;
-  bool cmatrixSource = false, cmatrixInitVal = true, kDirectionAlign = false;
+  bool cmatrixSource = false, cmatrixInitVal = true, kDirectionAlign = false, isBias = false;
 #if __NPU_ARCH__ == 2201
   bool absentOnAtlasA2 = false;  // Keeps the layout that the library is built with.
 #else
@@ -224,17 +259,35 @@ struct FixpipeFields {
       : nSize(n), mSize(m), srcStride(src_stride), dstStride(dst_stride) {}
   Field nSize = 0, mSize = 0, srcStride = 0, dstStride = 0, unitFlag = 0;
   QuantMode_t quantPre = NoQuant;
+  uint64_t deqScalar = 0;
 };
 
 struct FixpipeParamsV220 : FixpipeFields, Nz2NdParams {
   FixpipeParamsV220() {}
   FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t src_stride, uint32_t dst_stride, bool relu)
       : FixpipeFields(n, m, src_stride, dst_stride), reluEn(relu) {}
+  FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t src_stride, uint32_t dst_stride, bool relu,
+                    QuantMode_t mode, int64_t scale, uint16_t count, uint16_t src_matrix,
+                    uint16_t dst_matrix, uint8_t unit_flag, bool split = false)
+      : FixpipeFields(n, m, src_stride, dst_stride),
+        Nz2NdParams(count, src_matrix, dst_matrix),
+        reluEn(relu),
+        isChannelSplit(split) {
+    quantPre = mode, deqScalar = scale, unitFlag = unit_flag;
+  }
   bool reluEn = false, isChannelSplit = false;
-  uint64_t deqScalar = 0;
 };
 
 struct DataCopyCO12DstParams : FixpipeFields {
+  DataCopyCO12DstParams() {}
+  DataCopyCO12DstParams(uint16_t n, uint16_t m, uint32_t dst_stride, uint16_t src_stride,
+                        QuantMode_t mode, uint8_t relu, bool split, bool to_rows)
+      : FixpipeFields(n, m, src_stride, dst_stride),
+        reluPre(relu),
+        channelSplit(split),
+        nz2ndEn(to_rows) {
+    quantPre = mode;
+  }
   Field reluPre = 0, sid = 0;
   bool channelSplit = false, nz2ndEn = false;
 };
@@ -271,13 +324,6 @@ struct CopyRepeatParams {
         dstRepeatSize(dst_repeat),
         srcRepeatSize(src_repeat) {}
   Field dstStride = 1, srcStride = 1, dstRepeatSize = 8, srcRepeatSize = 8;
-};
-
-struct GatherMaskParams {
-  GatherMaskParams() {}
-  GatherMaskParams(uint8_t src_block, uint16_t repeats, uint16_t src_repeat, uint8_t)
-      : src0BlockStride(src_block), repeatTimes(repeats), src0RepeatStride(src_repeat) {}
-  Field src0BlockStride = 1, repeatTimes = 0, src0RepeatStride = 8, src1RepeatStride = 8;
 };
 
 struct BrcbRepeatParams {

@@ -1,4 +1,4 @@
-// Tensors, and the buffers that they are carved from.
+// Tensors in global memory and on the chip.
 #pragma once
 
 #include "language.h"
@@ -36,6 +36,16 @@ class Tensor {
   }
   __forceinline__ void SetValue(uint64_t index, T value) const { WriteScalar(At(index), &value); }
 
+  // What `tensor(index)` gives: it can be read or assigned to.
+  struct Element {
+    __forceinline__ operator T() const { return tensor.GetValue(index); }
+    __forceinline__ void operator=(T value) const { tensor.SetValue(index, value); }
+    __forceinline__ void operator=(const Element& other) const { *this = T(other); }
+    const Tensor& tensor;
+    uint64_t index;
+  };
+  Element operator()(uint64_t index) const { return {*this, index}; }
+
   Ref At(uint64_t index = 0) const {
     return {address_ + index * sizeof(T), end_, memory_, TypeOf<T>()};
   }
@@ -59,6 +69,8 @@ enum class TPosition : int32_t {
 };
 // clang-format on
 using QuePosition = TPosition;
+enum class Hardware : uint8_t { GM, UB, L1, L0A, L0B, L0C, BIAS, FIXBUF, MAX };
+enum CacheRwMode { READ = 1, WRITE, RW };
 enum class CacheMode { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL };
 
 constexpr AscendSim::Memory MemoryAt(TPosition position) {
@@ -83,7 +95,8 @@ class LocalTensor : public AscendSim::Tensor<T> {
     return LocalTensor<U>(this->At());
   }
   uint32_t GetSize() const { return (this->end_ - this->address_) / sizeof(T); }
-  uint64_t GetPhyAddr() const { return this->address_; }
+  uint32_t GetLength() const { return this->end_ - this->address_; }
+  uint64_t GetPhyAddr(uint32_t index = 0) const { return this->At(index).address; }
   template <class Address>
   __forceinline__ void SetAddr(const Address&) {
     AscendSim::Refuse("SetAddr");
@@ -95,71 +108,21 @@ template <class T>
 class GlobalTensor : public AscendSim::Tensor<T> {
  public:
   GlobalTensor() = default;
+  explicit GlobalTensor(AscendSim::Ref ref) : AscendSim::Tensor<T>(ref) {}
 
   void SetGlobalBuffer(T* address, uint64_t /*count*/ = 0) {
     this->address_ = reinterpret_cast<uint64_t>(address);
     this->memory_ = AscendSim::Memory::kGm;
   }
   GlobalTensor operator[](uint64_t index) const { return GlobalTensor(this->At(index)); }
+  template <class U>
+  GlobalTensor<U> ReinterpretCast() const {
+    return GlobalTensor<U>(this->At());
+  }
   T* GetPhyAddr(uint64_t index = 0) const { return reinterpret_cast<T*>(this->At(index).address); }
   // Only a hint: results do not depend on it, and the clock does not read it.
   template <auto...>
   void SetL2CacheHint(CacheMode) {}
-
- private:
-  explicit GlobalTensor(AscendSim::Ref ref) : AscendSim::Tensor<T>(ref) {}
 };
-
-template <TPosition kPosition = TPosition::LCM>
-class TBuf {
- public:
-  template <class T>
-  LocalTensor<T> Get() const {
-    return LocalTensor<T>(ref_);
-  }
-  template <class T>
-  LocalTensor<T> Get(uint32_t count) const {
-    return GetWithOffset<T>(count, 0);
-  }
-  template <class T>
-  LocalTensor<T> GetWithOffset(uint32_t count, uint32_t bytes) const {
-    return LocalTensor<T>(kPosition, ref_.address + bytes, count);
-  }
-
- private:
-  friend class TPipe;
-  AscendSim::Ref ref_;
-};
-
-class TPipe {
- public:
-  TPipe() { Reset(); }
-
-  // Whether a buffer fits is checked when it is used: CATLASS declares more than it touches.
-  template <TPosition kPosition>
-  bool InitBuffer(TBuf<kPosition>& buffer, uint32_t bytes) {
-    uint32_t& used = AscendSim::CoreRegisters().allocated[static_cast<int>(MemoryAt(kPosition))];
-    const uint32_t start = used;
-    used += (bytes + ONE_BLK_SIZE - 1) / ONE_BLK_SIZE * ONE_BLK_SIZE;
-    buffer.ref_ = {start, used, MemoryAt(kPosition)};
-    return true;
-  }
-  void Reset() {
-    for (uint32_t& used : AscendSim::CoreRegisters().allocated) used = 0;
-  }
-  void Destroy() {}
-
- private:
-  friend TPipe* SharedPipe();
-  constexpr explicit TPipe(std::nullptr_t) {}
-};
-
-// A TPipe's state is in the core's registers, so one object serves every core.
-inline TPipe* SharedPipe() {
-  static TPipe pipe{nullptr};
-  return &pipe;
-}
 
 }  // namespace AscendC
-
-inline AscendC::TPipe* GetTPipePtr() { return AscendC::SharedPipe(); }

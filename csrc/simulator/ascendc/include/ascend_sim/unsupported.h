@@ -1,5 +1,6 @@
-// Names that CATLASS's headers mention and the simulator does not implement. They are declared so
-// that the headers parse. A kernel that reaches one of these instructions stops with a finding.
+// Names that CATLASS's headers or many kernels mention, and the simulator does not implement. They
+// are declared so that those compile. A kernel that reaches one of these instructions stops with a
+// finding.
 #pragma once
 
 #include "tensor.h"
@@ -47,8 +48,20 @@ __forceinline__ void LoadData(const LocalTensor<T>&, const LocalTensor<T>&,
 template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR, class Params>
 __forceinline__ void Fixpipe(const AscendSim::Tensor<T>&, const LocalTensor<U>&,
                              const LocalTensor<uint64_t>&, const Params&) {
-  AscendSim::Refuse("Fixpipe with a tensor of scales");
+  AscendSim::Refuse("Fixpipe with a tensor of scales on Ascend 950");
 }
+
+// Time is worked out only after a kernel has run.
+__forceinline__ int64_t GetSystemCycle() {
+  AscendSim::Refuse("GetSystemCycle");
+  return 0;
+}
+
+// Left undefined, these would give errors about their arguments instead of their own names.
+#define EXTERN_IMPL_BUFPOOL(...) AscendC::EXTERN_IMPL_BUFPOOL absent
+#define GET_TILING_DATA(...) AscendC::GET_TILING_DATA absent
+#define GET_TILING_DATA_WITH_STRUCT(...) AscendC::GET_TILING_DATA_WITH_STRUCT absent
+#define REGISTER_TILING_DEFAULT(...) AscendC::REGISTER_TILING_DEFAULT absent
 
 #define ASCEND_SIM_REFUSED(Name, ...)              \
   template <__VA_ARGS__, class... Arguments>       \
@@ -57,8 +70,6 @@ __forceinline__ void Fixpipe(const AscendSim::Tensor<T>&, const LocalTensor<U>&,
   }
 ASCEND_SIM_REFUSED(Load3DSetFMatrixCal, class = void)
 ASCEND_SIM_REFUSED(LoadDataWithSparse, class = void)
-ASCEND_SIM_REFUSED(SetFixPipeConfig, class = void, bool = false)
-ASCEND_SIM_REFUSED(WholeReduceSum, class = void, bool = true)
 
 }  // namespace AscendC
 

@@ -75,6 +75,7 @@ ASCEND_SIM_UNARY(Reciprocal)
 ASCEND_SIM_UNARY(Sqrt)
 ASCEND_SIM_UNARY(Rsqrt)
 ASCEND_SIM_UNARY(Relu)
+ASCEND_SIM_UNARY(Not)
 ASCEND_SIM_BINARY(Add)
 ASCEND_SIM_BINARY(Sub)
 ASCEND_SIM_BINARY(Mul)
@@ -83,7 +84,12 @@ ASCEND_SIM_BINARY(Max)
 ASCEND_SIM_BINARY(Min)
 ASCEND_SIM_BINARY(And)
 ASCEND_SIM_BINARY(Or)
+ASCEND_SIM_BINARY(AddRelu)
+ASCEND_SIM_BINARY(SubRelu)
+ASCEND_SIM_BINARY(FusedMulAdd)
+ASCEND_SIM_BINARY(MulAddRelu)
 ASCEND_SIM_WITH_SCALAR(ShiftLeft)
+ASCEND_SIM_WITH_SCALAR(ShiftRight)
 ASCEND_SIM_WITH_SCALAR(Adds)
 ASCEND_SIM_WITH_SCALAR(Muls)
 ASCEND_SIM_WITH_SCALAR(Maxs)
@@ -180,13 +186,6 @@ __forceinline__ void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, 
   AscendSim::Broadcast(dst.At(), src.At(), repeats, params);
 }
 
-template <class T>
-__forceinline__ void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src,
-                                uint8_t pattern, bool counts, uint32_t /*mask*/,
-                                const GatherMaskParams& params, uint64_t& kept) {
-  kept = AscendSim::GatherPattern(dst.At(), src.At(), pattern, counts, params);
-}
-
 inline void SetMaskCount() { AscendSim::CoreRegisters().mask_counts = true; }
 inline void SetMaskNorm() { AscendSim::CoreRegisters().mask_counts = false; }
 
@@ -206,5 +205,11 @@ void SetVectorMask(int32_t length) {
 }
 
 inline void ResetMask() { SetVectorMask<half>(128); }
+
+inline void InitSocState() {
+  AscendSim::CoreRegisters().atomic = AscendSim::Atomic::kNone;
+  SetMaskNorm();
+  ResetMask();
+}
 
 }  // namespace AscendC

@@ -1,0 +1,34 @@
+"""What `load_kernel` hands to bisheng: its command, and a source that keeps the device's rules."""
+
+import device_rules
+import pytest
+
+from catlass_templates import chip_named
+from torch_npu_inductor import installation, native_build
+from torch_npu_inductor.toolchain.bisheng import Bisheng
+from torch_npu_inductor.workbench.source import source_of
+
+A2 = chip_named("Ascend910B1")
+RMS_NORM = installation.CSRC / "workbench" / "rms_norm.cpp"
+
+
+@pytest.mark.parametrize("auto_sync", [True, False])
+def test_a_card_builds_it_as_an_asc_file(tmp_path, monkeypatch, auto_sync):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+    monkeypatch.setattr(Bisheng, "compiler", lambda self: native_build.host_compiler())
+    source, _ = source_of(RMS_NORM, "rms_norm", "vector", auto_sync)
+    [command] = Bisheng().recipe(source, A2.arch, [], []).commands
+    assert {"-xasc", "--npu-arch=dav-2201", "-shared"} <= set(command)
+    assert ("--cce-auto-sync=off" in command) != auto_sync
+
+
+def test_a_kernel_that_names_no_cores_is_given_those_asked_for(tmp_path):
+    (tmp_path / "a.cpp").write_text("__global__ void a();\n__global__ void a() {}\n")
+    assert source_of(tmp_path / "a.cpp", "a", "cube", True)[0].text.count("__cube__ void a") == 2
+
+
+@pytest.mark.parametrize("side", ["vector", "host"])
+def test_the_starter_and_its_launch_compile_for_both_sides(side):
+    as_a_kernel = "#undef __global__\n#define __global__ __attribute__((global))\n"
+    text = as_a_kernel + source_of(RMS_NORM, "rms_norm", "vector", True)[0].text
+    assert device_rules.violations(text, A2.arch, side)[0] == []

@@ -1,0 +1,68 @@
+"""Turns a user's Ascend C file into the source of a library that launches one of its kernels."""
+
+import codecs
+import re
+from pathlib import Path
+
+from torch_npu_inductor import kernel_text
+from torch_npu_inductor.errors import Error
+from torch_npu_inductor.toolchain.sources import WholeFile
+
+# A name, perhaps in a namespace, and a template's arguments. Nothing else reaches the C++ text.
+_NAME = re.compile(r"(?:\w+::)*(?P<plain>[A-Za-z_]\w*)(?P<arguments> ?<[\w:<>, -]*>)?", re.ASCII)
+_MOST_BYTES = 1 << 24
+
+
+class BadKernel(Error, ValueError):
+    """The file, the kernel's name or its cores are not what `load_kernel` needs."""
+
+
+def source_of(
+    path: Path, name: str, cores: kernel_text.Kind, auto_sync: bool
+) -> tuple[WholeFile, list[str]]:
+    """What to build, and the names of the kernel's parameters."""
+    if not isinstance(cores, str) or cores not in kernel_text.CORES:
+        raise BadKernel(f"cores is {cores!r}. Give 'vector', 'cube' or 'mixed'.")
+    parts = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if not parts:
+        raise BadKernel(f"The name is {name!r}. Give one such as 'add' or 'add<half, 128>'.")
+    text = _read(path)
+    kernels = kernel_text.kernels_in(text)
+    kernel = kernels.get(parts["plain"])
+    if kernel is None:
+        known = f"Its kernels are: {', '.join(kernels)}" if kernels else "It declares none"
+        raise BadKernel(f"{path} has no __global__ function {parts['plain']}. {known}.")
+    if kernel.is_template and not parts["arguments"]:
+        raise BadKernel(f"{name} is a template. Give its arguments, as in '{name}<half, 128>'.")
+    if kernel.cores is None:
+        text = kernel_text.with_qualifier(text, kernel.name, cores)
+    elif kernel.cores.kind != cores:
+        kind = kernel.cores.kind
+        raise BadKernel(f"{path} declares {name} as a {kind} kernel. Pass cores={kind!r}.")
+    cubes, vectors = kernel.cores or kernel_text.CORES[cores]
+    quoted = re.sub(r'["\\\n\r]', lambda letter: f"\\{ord(letter[0]):03o}", str(path))
+    # Findings and compile errors then name the user's own file and lines.
+    whole = (
+        f'#line 1 "{quoted}"\n{text}\n\n'
+        '#line 1 "load_kernel"\n#include "workbench/export.h"\n'
+        f"NPU_INDUCTOR_EXPORT_KERNEL({cubes}, {vectors}, {name})\n"
+    )
+    return WholeFile(name, whole, cores, (str(path.parent),), auto_sync), kernel.parameters
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise BadKernel(f"Cannot read {path}: {error.strerror}. Name an Ascend C file.") from None
+    if len(content) > _MOST_BYTES:
+        raise BadKernel(f"{path} is over {_MOST_BYTES >> 20} MiB. Name an Ascend C file.")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("gb18030", errors="replace")  # As Windows saves Chinese comments.
+    return text.replace("\r\n", "\n")
