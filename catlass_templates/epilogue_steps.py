@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass, field
 from typing import cast
 
-from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.epilogue_tree import PRODUCT, Node, product_index, walk
 from catlass_templates.problem import DType, Problem
 from catlass_templates.template import MAX_PARAMETERS
 
@@ -36,15 +36,18 @@ def out_dtype(problem: Problem) -> DType:
     return problem.out_dtype or problem.dtype
 
 
-def simplified(problem: Problem) -> Node:
-    """The same tree in fewer instructions. It rounds wherever the original does."""
+def simplified(problem: Problem) -> list[Node]:
+    """The root of each output in fewer instructions. It rounds wherever the original does.
+
+    Outputs that lie side by side all have the first one's steps.
+    """
+    outputs = problem.outputs[:1] if problem.is_side_by_side else problem.outputs
     done: dict[Node, Node] = {}
-    root = problem.epilogue or PRODUCT
-    for node in root.walk():
+    for node in walk(output.root for output in outputs):
         args = tuple(done[argument] for argument in node.args)
         done[node] = _cheaper(Node(node.op, args, node.value), problem)
-    root = done[root]
-    return root.args[0] if root.op == "cast" and root.value == out_dtype(problem) else root
+    roots = [(done[output.root], output.dtype) for output in outputs]
+    return [x.args[0] if x.op == "cast" and x.value == dtype else x for x, dtype in roots]
 
 
 def _cheaper(node: Node, problem: Problem) -> Node:
@@ -63,9 +66,10 @@ def _cheaper(node: Node, problem: Problem) -> Node:
 
 
 def vector_cycles(problem: Problem) -> int:
-    """About what a vector core spends on 64 elements: a cycle for each leaf and for the output."""
+    """About what a vector core spends on 64 elements: a cycle for each leaf and each output."""
     cycles = {"cast": 2, "constant": 0, **{op: cost for op, (_, cost) in _OPERATIONS.items()}}
-    return 1 + sum(cycles.get(node.op, 1) for node in simplified(problem).walk())
+    roots = simplified(problem)
+    return len(roots) + sum(cycles.get(node.op, 1) for node in walk(roots))
 
 
 def _holds(node: Node, problem: Problem) -> object:
@@ -74,7 +78,7 @@ def _holds(node: Node, problem: Problem) -> object:
         return problem.extras[int(_number(node))].dtype
     if node.op in ("neg", "abs", "relu"):
         return _holds(node.args[0], problem)
-    return {"product": problem.dtype, "cast": node.value}.get(node.op, DType.FLOAT32)
+    return {"product": problem.rounds_products_to, "cast": node.value}.get(node.op, DType.FLOAT32)
 
 
 def _number(node: Node) -> float:
@@ -87,11 +91,14 @@ class Program:
     """The C++ type of each step, the areas of UB that they take, and the bits of its constants.
 
     `on_cube` says that the cube cores finish the product. Constants are parameters of the launch
-    while there is room, one for each use, so that equal values do not make another binary.
+    while there is room, one for each use, so that equal values do not make another binary. With
+    `has_form`, the steps find their operands through the `Form` named `Operands`.
     """
 
     problem: Problem
     on_cube: bool
+    has_form: bool = False
+    first_constant: int = FIRST_CONSTANT
     constants: list[int] = field(default_factory=list, init=False)
     steps: list[str] = field(default_factory=list, init=False)
     areas: int = field(default=_SCRATCH_AREAS, init=False)
@@ -99,8 +106,10 @@ class Program:
     _free: list[int] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        root = simplified(self.problem)
-        nodes = [node for node in root.walk() if node.op != "constant"]
+        roots = simplified(self.problem)
+        nodes = [node for node in walk(roots) if node.op != "constant"]
+        if self.problem.products > 1:  # The first product brings what they share.
+            nodes.sort(key=lambda node: product_index(node) - 2 if node.op == "product" else 0)
         last_user = {argument: node for node in nodes for argument in node.args}
         places: dict[Node, int] = {}
         for node in nodes:
@@ -116,18 +125,36 @@ class Program:
             self._free += dict.fromkeys(reversed(spent))
             places[node] = self._area()
             self._add(node, places[node], sources, with_scalar)
-        out = out_dtype(self.problem)
-        self._step("Output", out.cpp_name, places[root], self._staged(out))
+            outputs = [index for index, root in enumerate(roots) if root == node]
+            dtypes = [self.problem.outputs[index].dtype for index in outputs]
+            rounded = self.problem.rounds_products_to
+            is_unrounded = self.problem.dtype is DType.INT8 or not self.on_cube
+            is_unrounded &= node.op == "product" and rounded is not DType.FLOAT32
+            if is_unrounded and (node in last_user or dtypes != [rounded]):
+                self._step("Round", rounded.cpp_name, places[node], places[node])
+            for index, dtype in zip(outputs, dtypes, strict=True):
+                which = [f"SavedIn<{len(self.problem.extras) + index - 1}>"] * bool(index)
+                which = [f"NthOutput<Operands, {index}>"] if self.has_form else which
+                self._step("Output", dtype.cpp_name, places[node], self._staged(dtype), *which)
+            if node not in last_user:
+                self._free.append(places[node])
+
+    @property
+    def driver(self) -> str:
+        steps = "".join(f",\n    {step}" for step in self.steps)
+        return f"Driver<{self.areas}, {self.staging_areas}{steps}>"
 
     def _add(self, node: Node, to: int, sources: list[int], with_scalar: bool) -> None:
         dtype = self.problem.dtype
-        if node.op == "product" and self.on_cube:
-            self._step("Product", dtype.cpp_name, to, self._staged(dtype))
+        if node.op == "product" and dtype is DType.INT8:
+            staged = self._staged(DType.INT32)
+            self._step("Dequantised", "Operands", product_index(node), to, staged)
+        elif node.op == "product" and self.on_cube:
+            nth = [product_index(node)] * (node != PRODUCT)
+            self._step("Product", dtype.cpp_name, to, self._staged(dtype), *nth)
         elif node.op == "product":
-            staged = self._staged(DType.FLOAT32), self._staged(dtype)
-            self._step("ScaledSum", dtype.cpp_name, to, *staged)
-            if dtype is not DType.FLOAT32:
-                self._step("Round", dtype.cpp_name, to, to)
+            staged = self._staged(DType.FLOAT32)
+            self._step("ScaledSum", dtype.cpp_name, to, staged, self._staged(dtype))
         elif node.op == "extra":
             index = int(_number(node))
             dtype = self.problem.extras[index].dtype
@@ -148,7 +175,7 @@ class Program:
 
     def _constant(self, node: Node) -> str:
         bits = ctypes.c_uint32.from_buffer(ctypes.c_float(_number(node))).value
-        index = FIRST_CONSTANT + len(self.constants)
+        index = self.first_constant + len(self.constants)
         if index == MAX_PARAMETERS:
             return f"Literal<{bits:#010x}>"
         self.constants.append(bits)

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from catlass_templates.dtypes import FLOAT_DTYPES, DType
-from catlass_templates.epilogue_tree import PRODUCT, Node, product
+from catlass_templates.epilogue_tree import PRODUCT, Node, product, walk
 
 __all__ = ["FLOAT_DTYPES", "DType", "Extra", "Format", "Output", "Problem", "Role", "Strides"]
 
@@ -146,6 +146,11 @@ class Problem:
         return len(roots) > 1 and roots == [product(index) for index in range(len(roots))]
 
     @property
+    def saves_values(self) -> bool:
+        """Whether it also stores values on the epilogue's way, as for a backward pass."""
+        return bool(self.more_outputs) and not self.is_side_by_side
+
+    @property
     def weights(self) -> tuple[Weight, ...]:
         bias = self.bias and Extra(self.bias_dtype or self.dtype, self.bias, Role.BIAS)
         weights = [Weight(self.n, self.b, self.b_format, bias)]
@@ -171,17 +176,18 @@ class Problem:
 
     @property
     def fused_operations(self) -> tuple[str, ...]:
-        """Those in its epilogue. One that only changes the dtype is a cast."""
-        nodes = dict.fromkeys(node for output in self.outputs for node in output.root.walk())
-        return (tuple(node.op for node in nodes if node.args) or ("cast",)) if self.is_fused else ()
+        """Any quantising, then those in its epilogue. One that only changes the dtype is a cast."""
+        names = [node.op for node in walk(output.root for output in self.outputs) if node.args]
+        return *["dynamic_quant"] * bool(self.a_dtype), *(names or ["cast"] * bool(self.epilogue))
 
     @property
     def label(self) -> str:
         """For messages, such as `float16 mm 8x16x24 with relu`."""
         batch = f"{self.batch} of " if self.batch > 1 else ""
-        fused = f" with {', '.join(self.fused_operations)}" if self.is_fused else ""
+        fused = f" with {', '.join(self.fused_operations)}" if self.fused_operations else ""
+        n = "+".join(str(weight.n) for weight in self.weights)
         fractal = " in FRACTAL_NZ" * (self.b_format is Format.FRACTAL_NZ)
-        return f"{self.dtype.value} {self.op} {batch}{self.m}x{self.n}x{self.k}{fractal}{fused}"
+        return f"{self.dtype.value} {self.op} {batch}{self.m}x{n}x{self.k}{fractal}{fused}"
 
     def extra(self, role: Role) -> Extra | None:
         """The first extra with that role."""

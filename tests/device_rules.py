@@ -42,7 +42,7 @@ _ENTRY_POINTS = ("abi", "why_not", "uses_workspace", "workspace", "launch", "pre
 def one_file(sources):
     """All of `sources`, so that the headers are parsed once."""
     texts = list(dict.fromkeys(source.text for source in sources))
-    names = ("Kernel", *(f"npu_inductor_{name}" for name in _ENTRY_POINTS))
+    names = ("Kernel", "Operands", *(f"npu_inductor_{name}" for name in _ENTRY_POINTS))
     lines = [line for text in texts for line in re.findall("^#include.*", text, re.M)]
     for number, text in enumerate(texts):
         lines += [f"#define {name} {name}{number}" for name in names]

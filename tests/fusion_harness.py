@@ -18,11 +18,12 @@ DRIVER = re.compile(r"Driver<(\d+), (\d+),(.*)>>;", re.DOTALL)
 IF_PICKED = f"""\
 #define OUTLINED __attribute__((noinline))
 template <uint32_t kIndex, class... Steps>
-struct IfPicked {{
+struct IfPicked : Step {{
   CATLASS_DEVICE static bool On(const Chunk& c) {{
     return c.matmul.parameters[{PICK}] >> 16 == kIndex;
   }}
   OUTLINED static void Load(const Chunk& c) {{ if (On(c)) (Steps::Load(c), ...); }}
+  OUTLINED static void LoadSums(const Chunk& c) {{ if (On(c)) (Steps::LoadSums(c), ...); }}
   OUTLINED static void Compute(const Chunk& c) {{ if (On(c)) (Steps::Compute(c), ...); }}
   OUTLINED static void Store(const Chunk& c) {{ if (On(c)) (Steps::Store(c), ...); }}
 }};
@@ -74,7 +75,7 @@ class FusedCase(Case):
             dtype = getattr(torch, dtype.value)
             return Stored(shape, strides[-len(shape) :], dtype, self.offset, generator)
 
-        self.extras = [stored(*extra, generator) for extra in self.problem.extras]
+        self.extras = [stored(*extra[:2], generator) for extra in self.problem.extras]
         self.out = stored(out_dtype(self.problem), self.problem.out, None)
 
     @property
@@ -85,7 +86,7 @@ class FusedCase(Case):
         return super().expected().to(self.a.cpu.dtype)
 
     def expected(self):
-        return epilogues.evaluate(self.problem.epilogue, self.product(), self._extras_on_cpu())
+        return epilogues.evaluate(self.problem.epilogue, [self.product()], self._extras_on_cpu())
 
     def run(self, source, chip, cores=None):
         return launch_cleanly(source, chip, self.arguments, cores)
@@ -98,7 +99,7 @@ class FusedCase(Case):
         product, expected = self.product(), self.expected()
         no_error = torch.zeros_like(expected)
         bound = epilogues.error_bound(
-            self.problem.epilogue, product, no_error, self._extras_on_cpu()
+            self.problem.epilogue, [product], [no_error], self._extras_on_cpu()
         )
         storage = self.out.device_storage.cpu()
         got, precision = self._output_in(storage), torch.finfo(storage.dtype)

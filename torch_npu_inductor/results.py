@@ -31,6 +31,9 @@ class TuningResult:
     `time_us` is None where nothing was measured. `reason` says why ATen runs it, if it does.
     For a dynamic m, `ranges` has the result at each m that was tuned, which serves all m from the
     one before it; the other fields are those at the hinted m.
+
+    Matmuls that one kernel computes together have one result: `weights` has the columns of each,
+    and `n` is their sum.
     """
 
     op: str
@@ -48,11 +51,17 @@ class TuningResult:
     reason: str | None = None
     candidates: tuple[Candidate, ...] = ()
     ranges: tuple["TuningResult", ...] = ()
+    weights: tuple[int, ...] = ()
 
     @property
     def aten_time_us(self) -> float | None:
         """The time of the vendor's operator, measured beside the winner."""
         return next((c.time_us for c in self.candidates if c.backend == "aten"), None)
+
+    @property
+    def fused(self) -> str:
+        """All that its kernel does beyond one matmul, such as `2 weights silu mul`."""
+        return " ".join([f"{len(self.weights)} weights"] * bool(self.weights) + [*self.epilogue])
 
     def as_cached(self) -> "TuningResult":
         ranges = tuple(result.as_cached() for result in self.ranges)
@@ -66,6 +75,7 @@ class TuningResult:
     def from_dict(cls, fields: dict[str, Any]) -> "TuningResult":
         nested = {
             "epilogue": tuple(fields["epilogue"]),
+            "weights": tuple(fields.get("weights", ())),
             "candidates": tuple(Candidate(**candidate) for candidate in fields["candidates"]),
             "ranges": tuple(map(cls.from_dict, fields["ranges"])),
         }

@@ -1,6 +1,7 @@
 """Counts what the kernels in csrc/kernels do for a problem. Each array runs over the configs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +12,8 @@ from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
-from catlass_templates.problem import DType, Format, Problem, Strides
+from catlass_templates.problem import DType, Format, Problem, Role, Strides
+from catlass_templates.products import tiled_widths
 from catlass_templates.tiling import FRACTAL, Tiling
 
 Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs.
@@ -150,6 +152,9 @@ def _requests(length: Array, step: Array, pitch: Array) -> Array:
 
 class _Counter:
     def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
+        # Weights side by side are one wide matmul, and those that are joined one deep matmul.
+        widths = tiled_widths(problem)
+        problem = replace(problem, n=sum(widths), k=problem.k * problem.products // len(widths))
         self.problem, self.chip = problem, chip
         self.size, self.out_size = problem.dtype.itemsize, out_dtype(problem).itemsize
         fields = np.array([_FIELDS(tiling) for tiling in tilings], dtype=float).T
@@ -173,7 +178,7 @@ class _Counter:
             self.whole_k = -(-problem.k // problem.batch)
         self.height = sum(heights) / len(heights)
         self.down = _ceil(np.array(heights)[:, None], self.m).mean(axis=0)
-        self.across = _ceil(problem.n, self.n)
+        self.across = sum(_ceil(n, self.n) for n in widths)
         self.rows = np.minimum(self.m, problem.m)
         if problem.grouped_along == "m":  # The kernel evens each group's tiles.
             self.rows = np.ceil(self.height / self.down)
@@ -410,7 +415,11 @@ class _Counter:
     def _extras(self) -> tuple[int, int]:
         """How many more operands a vector core reads, and their bytes for each output."""
         problem = self.problem
-        extras = [(extra.dtype, extra.strides) for extra in problem.extras]
+        extras = [
+            (extra.dtype, extra.strides)
+            for extra in problem.extras
+            if extra.role is not Role.WEIGHT
+        ]
         if problem.bias and adds_bias(problem) and needs_epilogue(problem):
             extras.append((problem.dtype, problem.bias))
         return len(extras), sum(dtype.itemsize for dtype, at in extras if at.row and at.column)

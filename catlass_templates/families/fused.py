@@ -1,17 +1,19 @@
-"""The built-in template for matmuls with an epilogue: a plain config, and the tree after it."""
+"""The built-in template for matmuls with an epilogue or several weights."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost.model import ranked
 from catlass_templates.epilogue_steps import FIRST_CONSTANT, Program, out_dtype, simplified
-from catlass_templates.epilogue_tree import MOST_EXTRAS, MOST_OPERATIONS, PRODUCT
+from catlass_templates.epilogue_tree import PRODUCT
 from catlass_templates.families.dense import MatmulConfig
 from catlass_templates.families.dense_space import space
-from catlass_templates.operands import needs_epilogue, why_not_operands
-from catlass_templates.problem import FLOAT_DTYPES, DType, Problem
+from catlass_templates.families.forms import form_source, needs_form, why_not_epilogue, why_not_form
+from catlass_templates.operands import why_not_operands
+from catlass_templates.problem import FLOAT_DTYPES, DType, Extra, Output, Problem
+from catlass_templates.products import on_the_cube
 from catlass_templates.template import KernelConfig, KernelSource, Template
 
 _OPS = ("mm", "addmm", "bmm", "baddbmm")
@@ -41,27 +43,30 @@ class FusedConfig(KernelConfig):
         return f"{self.matmul.name}_fused"
 
     def why_not(self, problem: Problem, chip: Chip) -> str | None:
-        if not self.matmul.is_portable:
-            return "stream-K, batched loads and repacking take no epilogue"
+        if reason := _why_not_schedule(self.matmul, needs_form(problem)):
+            return reason
         reason, plain = _checked(problem)
         return reason or self.matmul.why_not(plain, chip)
 
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
-        tiling = self.matmul.source(unfused(problem), chip).parameters
-        dtypes = problem.dtype, out_dtype(problem), *(extra.dtype for extra in problem.extras)
+        tiling = self.matmul.source(on_the_cube(problem, self.matmul.n), chip).parameters
+        if needs_form(problem):
+            return form_source(self.name, tiling, problem)
+        more: tuple[Extra | Output, ...] = *problem.extras, *problem.more_outputs
+        dtypes = problem.dtype, out_dtype(problem), *(each.dtype for each in more)
         types = ", ".join(dtype.cpp_name for dtype in dtypes)
-        on_cube = self.matmul.splits == 1 and not needs_epilogue(problem)
+        on_cube = self.matmul.kernel(problem) == "CubeMatmul"
         if on_cube and _only_rounds(problem):
             text = _SOURCE.format(kernel=f"RoundedMatmul<{types}>")
             return KernelSource(self.name, text, "cube", parameters=tiling)
 
         program = Program(problem, on_cube)
-        schedule = "Cube" if on_cube else "SplitK" if self.matmul.splits > 1 else "Scaled"
-        steps = "".join(f",\n    {step}" for step in program.steps)
         kernel = (
-            f"Fused{schedule}Matmul<{problem.dtype.cpp_name}, TiledKernel<{types}>, "
-            f"Driver<{program.areas}, {program.staging_areas}{steps}>>"
+            f"Fused{self.matmul.kernel(problem)}<{problem.dtype.cpp_name}, TiledKernel<{types}>, "
+            f"{program.driver}>"
         )
+        if problem.more_outputs:
+            kernel = f"Saving<{2 ** len(more) - 2 ** len(problem.extras):#b}, {kernel}>"
         parameters = (*tiling, *[0] * (FIRST_CONSTANT - len(tiling)), *program.constants)
         return KernelSource(self.name, _SOURCE.format(kernel=kernel), "mixed", (), parameters)
 
@@ -81,8 +86,9 @@ class FusedTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[FusedConfig]:
         if why_not_operands(problem):
             return []
-        portable = [config for config in space(unfused(problem), chip) if config.is_portable]
-        return [FusedConfig(config) for config in ranked(portable, problem, chip)]
+        has_form, considered = needs_form(problem), space(on_the_cube(problem), chip)
+        fitting = [config for config in considered if not _why_not_schedule(config, has_form)]
+        return [FusedConfig(config) for config in ranked(fitting, problem, chip)]
 
     def config_from(
         self, fields: dict[str, Any], problem: Problem, chip: Chip
@@ -91,40 +97,22 @@ class FusedTemplate(Template):
         return FusedConfig(matmul) if matmul else None
 
 
-def unfused(problem: Problem) -> Problem:
-    """The matmul alone."""
-    return replace(problem, epilogue=None, extras=(), out_dtype=None)
-
-
-def why_not_epilogue(problem: Problem) -> str | None:
-    nodes = (problem.epilogue or PRODUCT).walk()
-    if PRODUCT not in nodes:
-        return "the epilogue does not read the product"
-    if sum(bool(node.args) for node in nodes) > MOST_OPERATIONS:
-        return f"the epilogue has more than {MOST_OPERATIONS} operations"
-    if len(problem.extras) > MOST_EXTRAS:
-        return f"the epilogue has more than {MOST_EXTRAS} extras"
-    casts = [node.value for node in nodes if node.op == "cast"]
-    for dtype in (out_dtype(problem), *casts, *(extra.dtype for extra in problem.extras)):
-        if dtype not in FLOAT_DTYPES:
-            return f"an epilogue takes no {getattr(dtype, 'value', dtype)}"
-    for node in nodes:
-        if node.op == "extra" and node.value not in range(len(problem.extras)):
-            return f"the epilogue reads extra {node.value!r}, which is not there"
-        if node.op == "constant" and not isinstance(node.value, int | float):
-            return f"the constant {node.value!r} is not a real number"
-    if problem.n > 1 and any(extra.strides.column > 1 for extra in problem.extras):
-        return "an extra's rows are neither contiguous nor constant"
+def _why_not_schedule(matmul: MatmulConfig, has_form: bool) -> str | None:
+    if matmul.repack or matmul.on_cube:
+        return "repacking, and adding ranges of k on the cube cores, take no epilogue"
+    if has_form and (matmul.splits > 1 or not matmul.is_portable):
+        return "split-K, stream-K and batched loads take one weight"
     return None
 
 
 @functools.lru_cache(maxsize=1)
 def _checked(problem: Problem) -> tuple[str | None, Problem]:
     """Each of hundreds of configs asks the same of one problem."""
-    return why_not_epilogue(problem), unfused(problem)
+    reason = why_not_form(problem) if needs_form(problem) else why_not_epilogue(problem)
+    return reason, on_the_cube(problem)
 
 
 def _only_rounds(problem: Problem) -> bool:
     """Whether the fixpipe's one rounding of the float sum is all that the epilogue does."""
     rounded_once = problem.dtype in (DType.FLOAT32, out_dtype(problem))
-    return rounded_once and simplified(problem) == PRODUCT
+    return rounded_once and simplified(problem) == [PRODUCT]

@@ -1,12 +1,15 @@
-"""A config of the int8 and grouped kernels, in csrc/kernels/quant_matmul.h and grouped_matmul.h."""
+"""A config of the int8 and grouped kernels, with or without an epilogue."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.families.dense import MatmulConfig
+from catlass_templates.families.forms import form_source, needs_form, why_not_form
 from catlass_templates.problem import DType, Extra, Problem, Role, Strides
+from catlass_templates.products import on_the_cube
 from catlass_templates.template import KernelConfig, KernelSource
 from catlass_templates.tiling import FRACTAL
 
@@ -14,7 +17,6 @@ QUANT_MATMUL, GROUPED_MATMUL, GROUPED_MM = "npu_quant_matmul", "npu_grouped_matm
 OPS = (QUANT_MATMUL, GROUPED_MATMUL, GROUPED_MM)
 
 _LISTS_SIZES = 12  # Its place among the parameters.
-_HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def tile_step(dtype: DType) -> int:
@@ -61,7 +63,7 @@ class QuantGroupedConfig(KernelConfig):
     @classmethod
     def of(cls, tiling: MatmulConfig, problem: Problem) -> "QuantGroupedConfig":
         parts = ["int8"] * (problem.dtype is DType.INT8) + ["grouped"] * bool(problem.grouped_along)
-        return cls(tiling, "_".join(parts))
+        return cls(tiling, "_".join(parts + ["fused"] * problem.is_fused))
 
     @property
     def name(self) -> str:
@@ -73,7 +75,8 @@ class QuantGroupedConfig(KernelConfig):
             return f"a tile's sides must be multiples of {step}"
         if tiling.splits > 1 or not tiling.is_portable:
             return "these kernels do not split k, repack operands or load several matrices at once"
-        return why_not_form(problem) or tiling.why_not(_on_the_cube(problem), chip)
+        reason, plain = _checked(problem)
+        return reason or tiling.why_not(plain, chip)
 
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.tiling.predicted_us(problem, chip)
@@ -82,30 +85,32 @@ class QuantGroupedConfig(KernelConfig):
         return self.tiling.to_dict()
 
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
-        if problem.dtype is DType.INT8:
-            kernel = "GroupedQuantMatmul" if problem.grouped_along else "QuantMatmul"
-        else:
-            kernel = "GroupedAlongK" if problem.grouped_along == "k" else "GroupedMatmul"
-        header = "grouped_matmul.h" if problem.grouped_along else "quant_matmul.h"
-        element = (problem.out_dtype or problem.dtype).cpp_name
-        tiling = self.tiling.source(_on_the_cube(problem), chip).parameters
+        tiling = self.tiling.source(on_the_cube(problem, self.tiling.n), chip).parameters
+        if needs_form(problem):
+            return form_source(self.name, tiling, problem)
+        kernel = "GroupedAlongK" if problem.grouped_along == "k" else "GroupedMatmul"
         return KernelSource(
             self.name,
-            f'#include "kernels/{header}"\n\n'
-            f"NPU_INDUCTOR_EXPORT(npu_inductor::{kernel}<{element}>)\n",
+            '#include "kernels/grouped_matmul.h"\n\n'
+            f"NPU_INDUCTOR_EXPORT(npu_inductor::{kernel}<{problem.dtype.cpp_name}>)\n",
             cores="cube" if kernel == "GroupedMatmul" else "mixed",
             parameters=(*tiling, *[0] * (_LISTS_SIZES - len(tiling)), problem.lists_sizes),
         )
 
 
-def why_not_form(problem: Problem) -> str | None:
+@functools.lru_cache(maxsize=1)
+def _checked(problem: Problem) -> tuple[str | None, Problem]:
+    """Each of hundreds of configs asks the same of one problem."""
+    reason = why_not_form(problem) if needs_form(problem) else _why_not_groups(problem)
+    return reason, on_the_cube(problem)
+
+
+def _why_not_groups(problem: Problem) -> str | None:
     """Why no tiling helps, or None. The kernels check the same at launch."""
-    if problem.alpha != 1 or problem.beta != 1 or problem.epilogue:
-        return "int8 and grouped kernels take no alpha, beta or epilogue"
+    if problem.alpha != 1 or problem.beta != 1:
+        return "grouped kernels take no alpha or beta"
     if problem.bias and problem.n > 1 and problem.bias.column != 1:
         return "the bias is not contiguous"
-    if problem.dtype is DType.INT8:
-        return _why_not_scales(problem)
     if problem.out_dtype not in (None, problem.dtype):
         return "the output's dtype is not that of the operands"
     if problem.bias and problem.grouped_along == "k":
@@ -113,21 +118,3 @@ def why_not_form(problem: Problem) -> str | None:
     if problem.bias and problem.bias_dtype not in (None, problem.dtype):
         return "the bias's dtype is not that of the operands"
     return None
-
-
-def _why_not_scales(problem: Problem) -> str | None:
-    scales = scales_of(problem)
-    if problem.out_dtype not in _HALVES or not scales:
-        return "an int8 product needs a scale, and a float16 or bfloat16 output"
-    if problem.grouped_along == "k":
-        return "groups along k take no int8"
-    scale, *for_tokens = scales
-    if scale.strides.column > 1 or (problem.m > 1 and any(x.strides.row != 1 for x in for_tokens)):
-        return "a scale is not contiguous"
-    return None
-
-
-def _on_the_cube(problem: Problem) -> Problem:
-    """The part that decides what a cube core's buffers hold. An int8 bias is added later."""
-    bias = None if problem.dtype is DType.INT8 else problem.bias
-    return dataclasses.replace(problem, bias=bias, extras=(), out_dtype=None, bias_dtype=None)

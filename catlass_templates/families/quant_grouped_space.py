@@ -12,6 +12,7 @@ from catlass_templates.families.dense_space import fewer_cores, with_residents
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Problem
+from catlass_templates.products import on_the_cube
 from catlass_templates.template import Template
 from catlass_templates.tiling import FRACTAL, ceil_div, round_up
 
@@ -28,7 +29,7 @@ class QuantGroupedTemplate(Template):
         return problem.op in OPS
 
     def configs(self, problem: Problem, chip: Chip) -> list[QuantGroupedConfig]:
-        offered = ranked(list(space(problem, chip)), problem, chip)
+        offered = ranked(list(space(on_the_cube(problem), chip)), problem, chip)
         return [QuantGroupedConfig.of(tiling, problem) for tiling in offered]
 
     def config_from(

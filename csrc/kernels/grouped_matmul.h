@@ -2,17 +2,16 @@
 #pragma once
 
 #include "kernels/cube_matmul.h"
+#include "kernels/epilogue.h"
 #include "kernels/grouped_scheduler.h"
 #include "kernels/launch.h"
-#include "kernels/quant_epilogue.h"
-#include "kernels/ring.h"
 
 namespace npu_inductor {
 
 // What the kernels with groups along m share: a [m, k], b [groups, k, n] and out [m, n]. Rows after
 // the last group are left as they are.
-template <class T, class Out = T>
-struct AlongM : KernelBase<T, Out> {
+template <class T>
+struct AlongM : KernelBase<T> {
   static constexpr bool kWritesAllOfOut = false;
   static constexpr bool kTakesFractals = true;
 
@@ -68,37 +67,6 @@ struct GroupedMatmul : AlongM<T> {
       DirectSink<T> sink{matmul.out};
       BlockLoop<T, DirectSink<T>>(matmul, matmul.bias, sink).Run(GroupTasks<Axis::kM>(matmul));
     }
-  }
-};
-
-// The same for int8. After the list come a scale [groups, n] and perhaps one for each token.
-template <class Out>
-struct GroupedQuantMatmul : AlongM<int8_t, Out> {
-  using Base = AlongM<int8_t, Out>;
-  using Scaling = Dequantiser<Out, 1, false>;
-  static constexpr bool kCrossCoreFlags = true;
-
-  static bool TakesTypes(const Matmul& matmul) {
-    return IsGroupList(matmul.extras[0]) && Scaling::TakesTypes(matmul);
-  }
-
-  static bool TakesShapes(Matmul& matmul) {
-    return Base::TakesProduct(matmul) && Base::OneRowForEachGroup(matmul.extras[1]) &&
-           Base::OneRowForEachGroup(matmul.bias) && Scaling::TakesShapes(matmul, matmul.b.batches);
-  }
-
-  static const char* WhyNot(const Matmul& matmul) { return Scaling::WhyNot(matmul); }
-
-  static int64_t WorkspaceBytes(const Matmul& matmul) {
-    return Ring<int8_t>::WorkspaceBytes(matmul, Base::MostTiles(matmul));
-  }
-
-  static aclError Launch(const Call& call) {
-    return Enqueue<GroupedQuantMatmul>(call, Base::MostTiles(call.matmul));
-  }
-
-  CATLASS_DEVICE static void Run(const Matmul& matmul) {
-    Ring<int8_t>::Run<Scaling>(matmul, Operand{}, GroupTasks<Axis::kM>(matmul));
   }
 };
 

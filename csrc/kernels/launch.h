@@ -30,7 +30,8 @@ struct Call {
   const char* name;
   int32_t device;
   // False if the kernel is for another chip than the stream's, as on the simulator it can be.
-  uint32_t follows_core_limit;
+  uint16_t follows_core_limit;
+  uint16_t output_extras;  // Packed as 0. The adapter takes it from the kernel.
 };
 
 // In batch mode all blocks start at once, and so may wait for each other. phases.h uses it.
@@ -152,7 +153,7 @@ aclError Simulate(const Call& call, uint32_t cores, uint64_t sync_address,
         "extra 0", "extra 1", "extra 2", "extra 3", "extra 4",  "extra 5",
         "extra 6", "extra 7", "extra 8", "extra 9", "extra 10", "extra 11"};
     const Operand& x = matmul.extras[index];
-    const bool is_written = Program::kOutputExtras >> index & 1;
+    const bool is_written = call.output_extras >> index & 1;
     return is_written ? output(kNames[index], x) : memory(kNames[index], x, Use::kInput);
   };
   return AscendSim::Launch<Entry<Program>, Program::kStart == Start::kCubesInBatch>(
@@ -233,6 +234,7 @@ class Adapter {
  public:
   explicit Adapter(const void* packed) {
     std::memcpy(&call_, packed, sizeof call_);
+    call_.output_extras = Kernel::kOutputExtras;
     refusal_ = Check();
   }
 
@@ -281,6 +283,13 @@ class Adapter {
     if (call_.follows_core_limit) {
       call_.matmul.cube_cores = std::min(call_.matmul.cube_cores, BlockLimit(call_.stream));
       if (call_.matmul.cube_cores == 0) return "the stream's core limit leaves it no block";
+    }
+    for (uint32_t i = 0; (Kernel::kOutputExtras | Kernel::kWeightExtras) >> i != 0; ++i) {
+      // What holds for `out` and `b` must hold for each extra that takes their place.
+      Matmul other = call_.matmul;
+      if (Kernel::kOutputExtras >> i & 1) std::swap(other.out, other.extras[i]);
+      if (Kernel::kWeightExtras >> i & 1) std::swap(other.b, other.extras[i]);
+      if (const char* reason = WhyNotOperands(other)) return reason;
     }
     const char* reason = WhyNotOperands(call_.matmul);
     return reason ? reason : Kernel::WhyNot(call_.matmul);

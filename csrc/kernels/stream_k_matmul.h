@@ -10,7 +10,8 @@
 
 namespace npu_inductor {
 
-template <class T, class Finisher = Epilogue<T>>
+// A `Whole` takes over the whole waves. Its `Run(matmul, tiles, workspace)` is called on all cores.
+template <class T, class Finisher = Epilogue<T>, class Whole = void>
 class StreamKMatmul : public TiledKernel<T> {
  public:
   static constexpr bool kTakesWatcher = kSideOf<Finisher> == Side::kCube;
@@ -39,6 +40,7 @@ class StreamKMatmul : public TiledKernel<T> {
 
  private:
   static constexpr int64_t kMaxParts = 8;
+  static constexpr bool kHasWhole = !std::is_void_v<Whole>;
 
   // The tiles from `first` on. Core c takes steps c * share to (c + 1) * share of them, and puts
   // its part of the t-th in matrix c + t, so that each tile's parts follow each other.
@@ -73,7 +75,7 @@ class StreamKMatmul : public TiledKernel<T> {
   class Tasks {
    public:
     CATLASS_DEVICE Tasks(const Matmul& matmul, const Tail& tail)
-        : whole_(matmul, tail.first),
+        : whole_(matmul, kHasWhole ? 0 : tail.first),
           tail_(tail),
           k_(Tiling::Of(matmul).k),
           step_(CubeIndex() * tail.share),
@@ -113,13 +115,19 @@ class StreamKMatmul : public TiledKernel<T> {
   struct Multiplication : KernelBase<T> {
     static constexpr Side kSide = Side::kCube;
     static constexpr bool kWritesAllOfOut = false;
+    static constexpr bool kCrossCoreFlags = kHasWhole;
 
     CATLASS_HOST_DEVICE static const Matmul& Arguments(const Matmul& matmul) { return matmul; }
 
     template <class Watcher = Unwatched>
-    CATLASS_DEVICE static void Run(const Matmul& matmul, Watcher&& watcher = {}) {
+    CATLASS_DEVICE static void Run(const Matmul& matmul, [[maybe_unused]] Watcher&& watcher = {}) {
+      const Tail tail(matmul);
+      if constexpr (kHasWhole) {
+        const Operand parts = tail.Parts(matmul);
+        Whole::Run(matmul, tail.first,
+                   parts.data + parts.batches * parts.batch_stride * sizeof(float));
+      }
       if constexpr (RunsOn(kSide)) {
-        const Tail tail(matmul);
         Sink sink{{matmul.out}, tail.Parts(matmul)};
         BlockLoop<T, Sink>(matmul, matmul.bias, sink).Run(watcher.Of(Tasks(matmul, tail)));
       }

@@ -17,6 +17,6 @@ def enabled():
 @pytest.fixture
 def fusion_pays():
     """A small epilogue is quicker alone than fused, since a mixed kernel is slow to start."""
-    slow_epilogues = control.faults(slow="triton|aten::gelu")
+    slow_epilogues = control.faults(slow="triton|aten::gelu|npu::npu_swiglu")
     with contextlib.nullcontext() if on_a_card.IS_CARD else slow_epilogues:
         yield

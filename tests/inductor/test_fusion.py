@@ -28,6 +28,7 @@ FUSED = {
     "gate": (lambda a, b, c, *_: functional.silu(a @ b) * c, ("silu", "mul")),
     "reuse": (lambda a, b, *_: (y := a @ b) * y.sigmoid(), ("sigmoid", "mul")),
     "clamp": (lambda a, b, *_: (a @ b).clamp(-1, 0.5), ("clamp",)),
+    "returned": (lambda a, b, *_: (y := a @ b, y.relu()), ("relu",)),
     "alpha": (lambda a, b, c, *_: torch.sub(c, a @ b, alpha=3), ("sub",)),
     "widened": (lambda a, b, *_: (a @ b).float() * 2, ("cast", "mul")),
     "narrowed": (lambda a, b, *_: (a @ b).relu().to(torch.bfloat16), ("relu", "cast")),
@@ -57,7 +58,7 @@ UNFUSED = {
     "an extra repeated within rows": lambda a, b, c, *_: (a @ b).view(2, -1, N) + c[:20],
     "other rows": lambda a, b, c, *_: (a @ b).view(20, 80) * c.view(20, 80)[0],
     "a product that is broadcast": lambda a, b, c, *_: (a[:1] @ b) * c,
-    "two users": lambda a, b, *_: (y := a @ b, y.relu()),
+    "two users": lambda a, b, *_: ((y := a @ b).sin(), y.relu()),
     "a reduction": lambda a, b, *_: (a @ b).softmax(-1),
     "an extra made from the product": lambda a, b, *_: (y := a @ b) - y.amax(-1, keepdim=True),
     "a kernel that runs anyway": lambda a, b, *_: (a @ b).relu().sin(),
@@ -89,7 +90,7 @@ def test_graphs_that_differ_only_in_a_constant():
 
 
 def test_a_gate_waits_for_the_matmul_that_it_multiplies_by():
-    run = compile_and_check(lambda x, w, v, *_: functional.silu(x @ w) * (x @ v), *operands())
+    run = compile_and_check(lambda x, w, v, *_: functional.silu(x @ w) * (v @ w), *operands())
     run.assert_ran_catlass(matmuls=2)
     assert [result.epilogue for result in run.results] == [(), ("silu", "mul")]
 

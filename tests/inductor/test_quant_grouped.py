@@ -197,7 +197,7 @@ def left_to_the_vendor():
     matmul, plain = quant_linear(bfloat16), (integers(8, 72), integers(72, 40))
     float_bias = biases(4, 40, dtype=float32)
     return [
-        (quant_linear(int32), (*plain, scales(40), None, None), "float16 or bfloat16 output"),
+        (quant_linear(int32), (*plain, scales(40), None, None), "whole fractals"),
         (matmul, quant_operands(8, batch=(2, 2)), "more than one batch axis"),
         (experts(), (x, weight, ends, None, None, float_bias), "the bias's dtype"),
         (experts(), (x[:0], weight, ends * 0), "one of its sizes is 0"),

@@ -6,6 +6,8 @@ import pytest
 import torch
 from compiling import compile_and_check, seeded
 
+import torch_npu_inductor
+
 M, N, K = 17, 33, 65
 
 
@@ -24,6 +26,7 @@ def test_every_bias_shape():
         expanded = biases[2].expand(M, N)
         return tuple(torch.addmm(bias, a, b) for bias in (*biases, expanded))
 
+    torch_npu_inductor.enable(fuse_epilogues=False)  # Else some of them share a kernel.
     biases = [seeded(*shape) for shape in ((), (1,), (N,), (1, N), (M, 1), (M, N))]
     compile_and_check(each, seeded(M, K), seeded(K, N), *biases).assert_ran_catlass(matmuls=7)
 

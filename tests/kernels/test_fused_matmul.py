@@ -134,6 +134,18 @@ def test_the_product_is_rounded_before_the_tree_and_beta_0_ignores_the_bias(sche
 
 
 @on_both_architectures
+@settings(max_examples=10)
+@given(sizes=st.tuples(*[st.integers(1, 32)] * 3), batch=st.integers(1, 40), data=st.data())
+def test_several_matrices_at_a_time(chip, sizes, batch, data):
+    plain = Problem.dense(*sizes, op="baddbmm", batch=batch)
+    strides = [data.draw(st.sampled_from(broadcasts(plain.m, plain.n))) for _ in EXTRAS]
+    matmul = replace(SMALL, matrices=data.draw(st.sampled_from([2, 5])))
+    source, case = prepare("cube", chip, matmul, plain, strides)
+    case.run(source, chip, cores=2)
+    case.assert_exact()
+
+
+@on_both_architectures
 @pytest.mark.parametrize("layout", ["NN", "NT"])
 def test_a_weight_in_fractal_nz(layout, chip):
     plain = Problem.dense(19, 70, 150, layout=layout, op="addmm")
@@ -180,14 +192,14 @@ def test_a_second_rounding_is_not_left_to_the_fixpipe():
 
 
 @on_both_architectures
-def test_a_tree_needs_two_binaries_at_most_whatever_its_constants_and_broadcasts(chip):
+def test_a_tree_needs_three_binaries_at_most_whatever_its_constants_and_broadcasts(chip):
     texts = set()
     for low, high, strides in ((0, 6, (0, 0, 1)), (2, 2, (0, 1, 0)), (-1, 1e9, (0, 0, 0))):
         tree = op("minimum", op("maximum", op("add", PRODUCT, extra(0)), low), high)
         for sizes in ((16, 64, 8192), (512, 512, 512)):
             problem = fused(Problem.dense(*sizes, op="addmm"), tree, (HALF, strides))
             texts |= {c.source(problem, chip).text for c in candidates(problem, chip).fitting}
-    assert 1 <= len(texts) <= 2
+    assert 1 <= len(texts) <= 3
 
 
 PLAIN = Problem.dense(32, 32, 32)
@@ -206,7 +218,7 @@ RESIDUAL = op("add", PRODUCT, extra(0))
         (fused(PLAIN, TOO_LONG), "more than 12 operations"),
         (fused(PLAIN, PRODUCT, out_dtype=DType.INT8), "takes no int8"),
         (fused(PLAIN, Node("cast", (PRODUCT,), "float64")), "takes no float64"),
-        (fused(PLAIN, op("add", PRODUCT, "1>; //")), "not a real number"),
+        (fused(PLAIN, op("add", PRODUCT, b"1>; //")), "not a real number"),
         (fused(with_bias(PLAIN, (0, 1, 32)), op("relu", PRODUCT)), "the bias's rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -216,7 +228,7 @@ def test_what_no_kernel_takes_has_a_reason(problem, reason):
     assert reason in candidates(problem, A2).reason
 
 
-@pytest.mark.parametrize("option", [{"stream": True}, {"matrices": 2}, {"repack": "a"}], ids=str)
+@pytest.mark.parametrize("option", [{"stream": True, "on_cube": True}, {"repack": "a"}], ids=str)
 def test_schedules_without_an_epilogue_say_so(option):
     config = FusedConfig(replace(SMALL, **option))
     assert "take no epilogue" in config.why_not(fused(PLAIN, op("relu", PRODUCT)), A2)

@@ -251,7 +251,7 @@ def test_a_launch_refuses_what_it_cannot_compute():
 @pytest.mark.parametrize(
     ("op", "dtype", "layout", "change", "reason"),
     [
-        (QUANT_MATMUL, DType.INT8, "NN", {"out_dtype": DType.INT32}, "float16 or bfloat16 output"),
+        (QUANT_MATMUL, DType.INT8, "NN", {"out_dtype": DType.INT8}, "bfloat16 or int32 output"),
         (QUANT_MATMUL, DType.INT8, "NN", {"alpha": 2}, "no alpha"),
         (GROUPED_MATMUL, DType.INT8, "TN", {}, "take no int8"),
         (GROUPED_MATMUL, DType.FLOAT16, "NN", {"out_dtype": DType.FLOAT32}, "the output's dtype"),
@@ -271,11 +271,14 @@ def test_typical_groups_cover_their_axis(length, groups):
 
 @on_both_architectures
 def test_every_flag_barrier_and_offset_is_needed(chip, tmp_path):
-    shifts = {"kSums + slot_ * kChunk": "slot_ ? -128 : 0", "kOut + slot_ * kChunk / 2": "-128"}
-    kernels = installation.CSRC / "kernels"
-    mutants = mutate(kernels / "quant_epilogue.h", tmp_path / "kernels/quant_epilogue.h", shifts)
+    shifts = {"chunk.slot * 2 * kLongestRow": "chunk.slot ? -2 * kLongestRow : 0"}
+    kernels, step = installation.CSRC / "kernels", tmp_path / "kernels/fusion/dequantise.h"
+    step.parent.mkdir(parents=True)
+    text = (kernels / "fusion/dequantise.h").read_text()
+    step.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
+    mutants = mutate(step, step, shifts)
     mutants += mutate(kernels / "grouped_matmul.h", tmp_path / "kernels/grouped_matmul.h")
-    assert len(mutants) > 25
+    assert len(mutants) > 7
     scenarios = [
         (SMALL, quant(96, 192, 32, (float16, float32, None, int32))),
         (SMALL, quant(96, 192, 32, (float16, float16, float32, float16), per_tensor=True)),

@@ -38,7 +38,7 @@ def write_csv(path: Path, problems: Sequence[Problem], results: Sequence[TuningR
         layout = "".join("NT"[is_transposed(*operand)] for operand in operands)
         cells = [getattr(result, column) for column in columns]
         cells = [f"{cell:.2f}" if isinstance(cell, float) else cell for cell in cells]
-        writer.writerow([*cells[:6], layout, " ".join(result.epilogue), *cells[6:]])
+        writer.writerow([*cells[:6], layout, result.fused, *cells[6:]])
     _write(path, text.getvalue().encode())
 
 

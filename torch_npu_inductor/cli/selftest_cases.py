@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from catlass_templates import Chip, DType, KernelConfig, MatmulConfig, Problem, Strides
 from catlass_templates.chips import ASCEND_950
-from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.epilogue_tree import PRODUCT, Node, product
 from catlass_templates.families.dense_space import MatmulTemplate
 from catlass_templates.families.fused import FusedConfig
 from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, MxConfig, mx_problem
@@ -15,7 +15,8 @@ from catlass_templates.families.quant_grouped import (
     QuantGroupedConfig,
     dense_problem,
 )
-from catlass_templates.problem import FLOAT_DTYPES, Extra
+from catlass_templates.problem import FLOAT_DTYPES, Extra, Format, Output
+from catlass_templates.products import quantising, side_by_side, with_epilogue, with_weights
 
 # No side is a multiple of a fractal, and some cores get several tiles.
 _M, _N, _K = 1000, 776, 520
@@ -34,7 +35,8 @@ def cases(chip: Chip) -> list[Case]:
     # Only this one is chosen for speed. The others' tiles are chosen to reach their code.
     large = Problem.dense(2048, 2048, 2048)
     best = Case("first choice", large, MatmulTemplate().configs(large, chip)[0])
-    return [*_on_the_cube(chip), *_schedules(), *_fused(), *_int8_and_grouped(), *_mx(chip), best]
+    scaled = *_int8_and_grouped(), *_mx(chip)
+    return [*_on_the_cube(chip), *_schedules(), *_fused(), *scaled, *_layers(), best]
 
 
 def _on_the_cube(chip: Chip) -> list[Case]:
@@ -91,6 +93,9 @@ def _fused() -> list[Case]:
     residual = fused(linear, node("add", node("gelu", PRODUCT), extra), linear.out)
     scaled = fused(replace(linear, alpha=0.5), node("maximum", halved, gated), _COLUMN)
     deep = fused(Problem.dense(72, 200, 4104), node("sub", rounded, damped), _ROW)
+    saving = replace(residual, more_outputs=(Output(PRODUCT, linear.dtype, _N, linear.out),))
+    batch = Problem.dense(24, 40, 56, linear.dtype, op="bmm", batch=500)
+    small = fused(batch, node("add", node("gelu", PRODUCT), extra), batch.out)
     narrowed = replace(
         Problem.dense(_M, _N, _K, DType.FLOAT32), epilogue=PRODUCT, out_dtype=DType.FLOAT16
     )
@@ -98,6 +103,8 @@ def _fused() -> list[Case]:
         Case("fused", residual, FusedConfig(replace(_TILES, m=64))),
         Case("fused, scaled", scaled, FusedConfig(_TILES)),
         Case("fused, split-K", deep, FusedConfig(replace(_TILES, splits=8))),
+        Case("fused, stream-K", saving, FusedConfig(replace(_TILES, stream=True))),
+        Case("fused, batched loads", small, FusedConfig(MatmulConfig(32, 48, 64, 64, matrices=8))),
         Case("fused cast", narrowed, FusedConfig(_TILES)),
     ]
 
@@ -122,4 +129,35 @@ def _int8_and_grouped() -> list[Case]:
     return [
         Case(family, problem, QuantGroupedConfig.of(_TILES, problem))
         for family, problem in problems.items()
+    ]
+
+
+def _layers() -> list[Case]:
+    """Between them, these have each arrangement of weights, in floating point and in int8."""
+
+    def gated(problem: Problem, n: int, *saved: Node) -> Problem:
+        roots = Node("mul", (Node("silu", (PRODUCT,)), product(1))), *saved
+        return with_epilogue(
+            problem, [Output(x, DType.BFLOAT16, n, Strides(0, n, 1)) for x in roots]
+        )
+
+    query = Problem.dense(_M, _N, _K, DType.BFLOAT16, "NT")
+    key = Problem.dense(_M, 136, _K, DType.BFLOAT16, "NT", "addmm")
+    decode = replace(
+        dense_problem(QUANT_MATMUL, 72, 800, _K, DType.INT8), b_format=Format.FRACTAL_NZ
+    )
+    quantised = quantising(decode, DType.BFLOAT16, decode.a)
+    experts = dense_problem(GROUPED_MATMUL, _M, _N, _K, DType.INT8, groups=4)
+    floats = {
+        "side by side": side_by_side(query, key, key),
+        "gated, saving": gated(with_weights(query, query), _N, PRODUCT, product(1)),
+    }
+    int8 = {
+        "gated int8 experts": gated(experts, _N // 2),
+        "quantising": side_by_side(quantised, decode),
+        "int32 sums": replace(decode, out_dtype=DType.INT32, extras=decode.extras[:1]),
+    }
+    return [
+        *(Case(name, problem, FusedConfig(_TILES)) for name, problem in floats.items()),
+        *(Case(name, x, QuantGroupedConfig.of(_TILES, x)) for name, x in int8.items()),
     ]

@@ -58,7 +58,7 @@ def print_results(results: Sequence[TuningResult]) -> None:
             shape_of(result),
             result.dtype,
             escape(result.kernel),
-            " ".join(result.epilogue),
+            result.fused,
             *map(microseconds, (time_us, aten_us)),
             f"{aten_us / time_us:.2f}" if time_us and aten_us else "-",
             result.source,

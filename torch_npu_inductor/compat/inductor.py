@@ -74,6 +74,18 @@ def load_npu_backend() -> None:
     import torch_npu._inductor  # noqa: F401
 
 
+def extern_call(name: str, inputs: Sequence[Any], layouts: Sequence[ir.Layout]) -> list[Any]:
+    """The outputs of `name(*inputs, *later_outputs, out=first_output)`, each in its own buffer."""
+    later = [
+        lowering.empty_strided(x.size, x.stride, dtype=x.dtype, device=x.device)
+        for x in layouts[1:]
+    ]
+    call = ir.ExternKernelOut(layouts[0], [*inputs, *later], python_kernel_name=name)
+    nowhere = ir.NoneLayout(device=layouts[0].device)
+    call.mutation_outputs = [ir.MutationOutput(nowhere, output, call) for output in later]
+    return [ir.TensorBox.create(call), *later]
+
+
 def bundles_graphs() -> bool:
     """Whether AOTAutograd's cache holds compiled graphs itself, not their keys."""
     return bool(should_bundle_autograd_cache())

@@ -60,7 +60,8 @@ class Winners:
         def with_own_switches() -> Winner:
             for variable, value in own.items():
                 variable.set(value)
-            return self._find(self._bucket_of(problem), device, switches.offer())
+            offer = dataclasses.replace(switches.offer(), has_compiler=not problem.is_fused)
+            return self._find(self._bucket_of(problem), device, offer)
 
         with self._lock, as_on_a_new_thread():
             return self._context.copy().run(with_own_switches)
@@ -77,7 +78,8 @@ class Winners:
         """The problem that stands for this one: itself, if the tuning file has that very m."""
         if problem.m == 1:  # A single row's stride means nothing.
             a = problem.a._replace(row=problem.k * max(problem.a.column, 1))
-            problem = dataclasses.replace(problem, a=a, out=problem.out._replace(row=problem.n))
+            out = problem.out._replace(row=problem.outputs[0].n)
+            problem = dataclasses.replace(problem, a=a, out=out)
         path = self._settings.tuning_file
         if path and any(entry.measurements for entry in open_tuning_file(path).entries_of(problem)):
             return problem

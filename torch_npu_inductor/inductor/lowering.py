@@ -65,7 +65,9 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
     problem = reason or operator.read_problem(call, hints.of_layout(layout))
     if isinstance(problem, str):
         matmuls.add(operator.untuned(call, problem))
-    elif (out := _tuned(Site(problem, call, layout), as_sum, unsettled)) is not None:
+    elif (value := fusion.lower_group(site := Site(problem, call, layout))) is not None:
+        return value
+    elif (out := _tuned(site, as_sum, unsettled)) is not None:
         out = out if size is shape else lowering.view(out, shape)
         return [out] if operator.returns_list else out
     if target not in EXTERN_MATMULS:

@@ -12,7 +12,14 @@ import torch
 from catlass_templates import Problem
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.config import config
-from torch_npu_inductor.compat.inductor import V, ir, no_dispatch_modes, tree_leaves, tree_map_only
+from torch_npu_inductor.compat.inductor import (
+    V,
+    extern_call,
+    ir,
+    no_dispatch_modes,
+    tree_leaves,
+    tree_map_only,
+)
 from torch_npu_inductor.inductor import hints, log, switches
 from torch_npu_inductor.inductor.graph_matmuls import GraphMatmuls
 from torch_npu_inductor.ops import Call, Operand, Operator, operators
@@ -35,7 +42,8 @@ def why_not_tuned() -> str | None:
 class Site:
     """`call` has its operands in memory, and `layout` is the output's.
 
-    `more_inputs` are those of an epilogue. Strict mode does without a site that `is_optional`.
+    `more_inputs` are the further weights' and an epilogue's, and `more_layouts` are the further
+    outputs'. Strict mode does without a site that `is_optional`.
     """
 
     problem: Problem
@@ -43,6 +51,7 @@ class Site:
     layout: ir.Layout
     more_inputs: Sequence[Any] = ()
     is_optional: bool = False
+    more_layouts: Sequence[ir.Layout] = ()
 
     @property
     def inputs(self) -> list[Any]:
@@ -75,6 +84,10 @@ class Site:
 
     def emit(self, decision: Decision) -> Any | None:
         """Reports the decision, and returns our call, or None if no kernel of ours takes part."""
+        return next(iter(self.emit_all(decision)), None)
+
+    def emit_all(self, decision: Decision) -> list[Any]:
+        """The same, with each of the call's outputs."""
         decisions = dict(sorted({**self.tune_other_ranges(), self.problem.m: decision}.items()))
         result, matmuls = decision.result, GraphMatmuls.of(V.graph)
         if len(decisions) > 1:
@@ -82,10 +95,9 @@ class Site:
         kernels = {m: each.kernel for m, each in decisions.items()}
         if not any(kernels.values()):
             matmuls.add(result)
-            return None
+            return []
         name = matmuls.add_call(result, self.problem, kernels)
-        call = ir.ExternKernelOut(self.layout, self.inputs, python_kernel_name=name)
-        return ir.TensorBox.create(call)
+        return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
     def _tune(self, problem: Problem, **changes: Any) -> Decision:
         offer = dataclasses.replace(

@@ -6,6 +6,7 @@ import pkgutil
 
 from catlass_templates import Problem
 from torch_npu_inductor.errors import BadSetting
+from torch_npu_inductor.ops.fused import FusedOperator
 from torch_npu_inductor.ops.operands import Tensors
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
@@ -25,4 +26,9 @@ def operator_for(problem: Problem) -> Operator:
         raise BadSetting(
             f"There is no operator {problem.op!r}. Use one of {', '.join(operators())}."
         )
-    return operators()[problem.op]
+    return _fused(problem.op) if problem.is_fused else operators()[problem.op]
+
+
+@functools.cache
+def _fused(name: str) -> Operator:
+    return FusedOperator(operators(), name)

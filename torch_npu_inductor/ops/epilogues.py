@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from catlass_templates.epilogue_tree import Node
+from catlass_templates.epilogue_tree import Node, product_index
 
 # What one float32 operation may add, relative to 1 + its value. The vector unit's exp and
 # division are not correctly rounded, and activations are made of several.
@@ -21,20 +21,20 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(tree: Node, product: Tensor, extras: Sequence[Tensor]) -> Tensor:
+def evaluate(tree: Node, products: Sequence[Tensor], extras: Sequence[Tensor]) -> Tensor:
     """The tree's value in float32."""
-    return _values(tree, product, extras)[tree]
+    return _values(tree, products, extras)[tree]
 
 
-def as_written(tree: Node, product: Tensor, extras: Sequence[Tensor]) -> Tensor:
+def as_written(tree: Node, products: Sequence[Tensor], extras: Sequence[Tensor]) -> Tensor:
     """The tree as a model would spell it: in its operands' own dtypes."""
     values: dict[Node, Tensor] = {}
     for node in tree.walk():
         arguments = [values[argument] for argument in node.args]
         if node.op in ("product", "extra"):
-            values[node] = product if node.op == "product" else extras[int(node.value or 0)]
+            values[node] = _leaf(node, products, extras)
         elif node.op == "constant":
-            values[node] = _constant(node, product, ())
+            values[node] = _constant(node, products[0], ())
         else:
             values[node] = (
                 arguments[0].to(_dtype(node)) if node.op == "cast" else _apply(node, arguments)
@@ -42,13 +42,16 @@ def as_written(tree: Node, product: Tensor, extras: Sequence[Tensor]) -> Tensor:
     return values[tree]
 
 
-def error_bound(tree: Node, product: Tensor, error: Tensor, extras: Sequence[Tensor]) -> Tensor:
-    """How far a correct result may be from `evaluate`'s, if its product is off by `error`."""
-    values = _values(tree, product, extras)
+def error_bound(
+    tree: Node, products: Sequence[Tensor], off_by: Sequence[Tensor], extras: Sequence[Tensor]
+) -> Tensor:
+    """How far a correct result may be from `evaluate`'s, if its products are `off_by` these."""
+    values = _values(tree, products, extras)
     errors: dict[Node, Tensor] = {}
     for node, value in values.items():
         if not node.args:
-            errors[node] = error if node.op == "product" else torch.zeros_like(value)
+            is_product = node.op == "product"
+            errors[node] = off_by[product_index(node)] if is_product else torch.zeros_like(value)
             continue
         rounding = torch.finfo(_dtype(node)).eps if node.op == "cast" else 0.0
         errors[node] = value.abs() * (rounding + _OPERATION_ERROR) + _OPERATION_ERROR
@@ -63,18 +66,20 @@ def error_bound(tree: Node, product: Tensor, error: Tensor, extras: Sequence[Ten
     return errors[tree]
 
 
-def _values(tree: Node, product: Tensor, extras: Sequence[Tensor]) -> dict[Node, Tensor]:
+def _values(tree: Node, products: Sequence[Tensor], extras: Sequence[Tensor]) -> dict[Node, Tensor]:
     values: dict[Node, Tensor] = {}
     for node in tree.walk():
-        if node.op == "product":
-            values[node] = product.float()
-        elif node.op == "extra":
-            values[node] = extras[int(node.value or 0)].float()
+        if node.op in ("product", "extra"):
+            values[node] = _leaf(node, products, extras).float()
         elif node.op == "constant":
-            values[node] = _constant(node, product, (1,))
+            values[node] = _constant(node, products[0], (1,))
         else:
             values[node] = _apply(node, [values[argument] for argument in node.args])
     return values
+
+
+def _leaf(node: Node, products: Sequence[Tensor], extras: Sequence[Tensor]) -> Tensor:
+    return products[product_index(node)] if node.op == "product" else extras[int(node.value or 0)]
 
 
 def _constant(node: Node, beside: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType, Problem, Strides
-from catlass_templates.problem import FLOAT_DTYPES, Role
-from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, dtype_name, fenced_b
+from catlass_templates.problem import FLOAT_DTYPES
+from torch_npu_inductor.ops.operands import (
+    Fenced,
+    Operands,
+    Tensors,
+    broadcast,
+    dtype_name,
+    fenced_b,
+)
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
 aten = torch.ops.aten
@@ -26,7 +33,6 @@ def broadcast_strides_of(operand: Operand) -> Strides:
 
 
 class Matmul(Operator):
-    takes_epilogues = True
     dtypes: tuple[DType, ...] = FLOAT_DTYPES
 
     def __init__(self, name: str, *targets: Any) -> None:
@@ -67,7 +73,7 @@ class Matmul(Operator):
             return f"{self.name} has no batch, but batch is {problem.batch}"
         if (problem.bias is not None) != self._has_bias:
             return f"{self.name} takes {'a' if self._has_bias else 'no'} bias"
-        if problem.grouped_along or (problem.extras and not problem.is_fused):
+        if problem.grouped_along or problem.extras:
             return f"{self.name} takes no groups, and extras only for an epilogue"
         return None
 
@@ -82,34 +88,25 @@ class Matmul(Operator):
         def matrix(rows: int, columns: int, at: Strides, dtype: DType, kind: Any = Fenced) -> Any:
             return kind((problem.batch, rows, columns)[-rank:], at[-rank:], dtype, device, bound)
 
-        def broadcast(dtype: DType, strides: Strides) -> Fenced:
-            # ATen is faster with a vector than with its expansion, so broadcast axes stay short.
-            sizes_and_steps = zip((problem.batch, m, n), strides, strict=True)
-            axes = [(size if step else 1, step or 1) for size, step in sizes_and_steps]
-            while len(axes) > 1 and axes[0][0] == 1:
-                del axes[0]
-            shape, steps = zip(*axes, strict=True)
-            return Fenced(shape, steps, dtype, device)
-
+        bias_dtype = problem.bias_dtype or problem.dtype
         return Operands(
             problem,
             matrix(m, n, problem.out, problem.out_dtype or problem.dtype),
             matrix(m, k, problem.a, problem.dtype),
             matrix(k, n, problem.b, problem.dtype, fenced_b(problem)),
-            problem.bias and broadcast(problem.bias_dtype or problem.dtype, problem.bias),
-            tuple(broadcast(x.dtype, x.strides) for x in problem.extras if x.role is Role.INPUT),
+            problem.bias and broadcast((problem.batch, m, n), bias_dtype, problem.bias, device),
+            (),
             math.hypot(problem.alpha, 0.0 if problem.bias is None else problem.beta / 2),
         )
 
     def product(self, problem: Problem, tensors: Tensors) -> Tensor:
-        out = None if problem.is_fused else tensors.out
         function = getattr(torch, self.reported_as)
-        return function(*tensors.aten_inputs, **self._scalars(problem), out=out)
+        return function(*tensors.aten_inputs, **self._scalars(problem), out=tensors.out)
 
     def product_on_host(self, problem: Problem, tensors: Tensors) -> Tensor:
         inputs = map(Tensor.double, tensors.aten_inputs)
         exact = getattr(torch, self.reported_as)(*inputs, **self._scalars(problem))
-        return exact.to((tensors.a if problem.is_fused else tensors.out).dtype)
+        return exact.to(tensors.out.dtype)
 
     def _scalars(self, problem: Problem) -> dict[str, float]:
         return {"alpha": problem.alpha, "beta": problem.beta} if self._has_bias else {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from catlass_templates import DType, Problem
+from catlass_templates import DType, Problem, Strides
 from catlass_templates.problem import Format, Role
 from torch_npu_inductor.device import formats
 
@@ -15,7 +15,10 @@ _SEED = 0x5EED
 
 
 class Tensors(NamedTuple):
-    """The tensors of one call, shaped as the vendor's operator takes them."""
+    """The tensors of one call, shaped as the vendor's operator takes them.
+
+    `extras` are the problem's, and then its further outputs.
+    """
 
     out: torch.Tensor
     a: torch.Tensor
@@ -29,6 +32,9 @@ class Tensors(NamedTuple):
 
     def by_role(self, problem: Problem) -> dict[Role, torch.Tensor]:
         return {extra.role: x for extra, x in zip(problem.extras, self.extras, strict=True)}
+
+    def outputs(self, problem: Problem) -> tuple[torch.Tensor, ...]:
+        return self.out, *self.extras[len(problem.extras) :]
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Tensors":
         bias = None if self.bias is None else change(self.bias)
@@ -109,6 +115,17 @@ class InFractals(Fenced):
         return int(formats.in_plain_format(self.storage).view(torch.int8).sum(dtype=torch.int32))
 
 
+def broadcast(
+    sizes: tuple[int, int, int], dtype: DType, strides: Strides, device: torch.device
+) -> Fenced:
+    """ATen is faster with a vector than with its expansion, so broadcast axes stay short."""
+    axes = [(size if step else 1, step or 1) for size, step in zip(sizes, strides, strict=True)]
+    while len(axes) > 1 and axes[0][0] == 1:
+        del axes[0]
+    shape, steps = zip(*axes, strict=True)
+    return Fenced(shape, steps, dtype, device)
+
+
 def fenced_b(problem: Problem) -> type[Fenced]:
     return InFractals if problem.b_format is Format.FRACTAL_NZ else Fenced
 
@@ -128,16 +145,18 @@ class Operands:
         bias: Fenced | None = None,
         extras: tuple[Fenced, ...] = (),
         typical_product: float = 1.0,
+        more_outputs: tuple[Fenced, ...] = (),
     ) -> None:
         self.problem = problem
-        self.fenced_out = out
+        self.fenced_out, self.fenced_outputs = out, (out, *more_outputs)
+        self.fenced_a, self.fenced_b, self.fenced_bias, self.fenced_extras = a, b, bias, extras
         self.typical_product = typical_product
         self.tensors = Tensors(
             out.tensor,
             a.tensor,
             b.tensor,
             bias.tensor if bias else None,
-            tuple(x.tensor for x in extras),
+            tuple(x.tensor for x in (*extras, *more_outputs)),
         )
         self._inputs = [fenced for fenced in (a, b, bias, *extras) if fenced]
 

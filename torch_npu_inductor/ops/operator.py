@@ -15,7 +15,6 @@ from catlass_templates.problem import Format, Role
 from torch_npu_inductor import installation
 from torch_npu_inductor.compat.dispatcher import schema_of
 from torch_npu_inductor.device.formats import format_of
-from torch_npu_inductor.ops import epilogues
 from torch_npu_inductor.ops.operands import Operands, Tensors, dtype_name
 from torch_npu_inductor.results import TuningResult
 
@@ -111,7 +110,6 @@ class Operator(ABC):
     has_vendor = True
     """Whether torch_npu computes it on the device. If not, the host's result verifies kernels."""
     why_vendor_may_not_win: str | None = None
-    takes_epilogues = False
     returns_list = False
     inductor_lowers_it = True
     """False where Inductor or torch_npu gets it wrong, and the operator must be called as it is."""
@@ -161,8 +159,6 @@ class Operator(ABC):
     def compute(self, problem: Problem, tensors: Tensors) -> None:
         """Writes all of the problem's result to `tensors.out`, without any kernel of ours."""
         result = self.product(problem, tensors)
-        if problem.epilogue:
-            result = epilogues.evaluate(problem.epilogue, result, tensors.extras)
         if result is not tensors.out:
             tensors.out.copy_(result)
 
@@ -196,7 +192,7 @@ class Operator(ABC):
 
     @abstractmethod
     def product(self, problem: Problem, tensors: Tensors) -> Tensor:
-        """The vendor's result before any epilogue: `tensors.out`, or else a new tensor."""
+        """The vendor's result: `tensors.out`, or else a new tensor."""
 
     @abstractmethod
     def product_on_host(self, problem: Problem, tensors: Tensors) -> Tensor:

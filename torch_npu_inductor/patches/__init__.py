@@ -39,9 +39,10 @@ def enable(new_settings: settings.Settings) -> None:
         _watch_backend()
         _forget_compiled_code()
         _undo_eager.close()
-        if new_settings.eager:
-            from torch_npu_inductor import eager
+        from torch_npu_inductor import eager
+        from torch_npu_inductor.eager import custom_operators  # noqa: F401  It defines them.
 
+        if new_settings.eager:
             eager.start(new_settings, _undo_eager)
 
 

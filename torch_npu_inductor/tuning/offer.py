@@ -25,7 +25,7 @@ class Offer:
     """Who may win. ATen is measured even when it may not, and is used when nothing else can be.
 
     `others` are the choices of the Triton backend. Strict mode does without a problem that
-    `is_optional`.
+    `is_optional`. If there is an `only_config`, no other of the templates' is offered.
     """
 
     aten: bool = True
@@ -34,13 +34,17 @@ class Offer:
     others: tuple[Choice, ...] = ()
     must_fuse: bool = False
     is_optional: bool = False
+    only_config: str | None = None
+    has_compiler: bool = True
 
 
 class Choices:
     def __init__(self, problem: Problem, manager: DeviceManager, offer: Offer) -> None:
         self.problem, self.manager, self.offer = problem, manager, offer
         self.operator, vendor = operator_for(problem), VendorChoice.of(problem)
-        self.vendor: Choice = UnfusedPair(vendor, problem) if problem.is_fused else vendor
+        self.vendor: Choice = (
+            UnfusedPair.of_vendor(problem, offer.has_compiler) if problem.is_fused else vendor
+        )
         self._why_vendor_may_not_win = (
             self.operator.why_vendor_may_not_win if offer.aten else _NOT_NAMED
         )
@@ -51,7 +55,8 @@ class Choices:
                 self.why_no_catlass = found.reason
             except UnknownChip:
                 self.why_no_catlass = f"there are no CATLASS kernels for {manager.name}"
-        self.configs = {config.name: config for config in found.fitting}  # Most promising first.
+        fitting = (config for config in found.fitting if offer.only_config in (None, config.name))
+        self.configs = {config.name: config for config in fitting}  # Most promising first.
         self._owners = found.templates
         self._templates = {template.name: template for template in found.templates.values()}
         asked: dict[Backend, bool] = {
@@ -126,9 +131,10 @@ class Choices:
             )
             for name in sorted(names, key=lambda name: name != vendor)
         )
+        widths = tuple(weight.n for weight in problem.weights)
         return TuningResult(
             self.operator.reported_as,
-            *(problem.m, problem.n, problem.k, problem.batch, problem.dtype.value),
+            *(problem.m, sum(widths), problem.k, problem.batch, problem.dtype.value),
             backend=fields[winner].backend,
             kernel=winner,
             simulated=self.manager.simulated,
@@ -137,6 +143,7 @@ class Choices:
             source=source,
             reason=_why_vendor(candidates) if winner == vendor else None,
             candidates=() if source == "predicted" else candidates,
+            weights=widths if len(widths) > 1 else (),
         )
 
 

@@ -37,4 +37,5 @@ def with_m(problem: Problem, m: int) -> Problem:
         out=resized(problem.out),
         bias=problem.bias and resized(problem.bias),
         extras=tuple(x._replace(strides=resized(x.strides)) for x in problem.extras),
+        more_outputs=tuple(x._replace(strides=resized(x.strides)) for x in problem.more_outputs),
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from catlass_templates import Problem
-from catlass_templates.families.fused import unfused
+from catlass_templates.products import each_unfused
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error, SetupError
@@ -33,6 +33,9 @@ from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, open_
 from torch_npu_inductor.tuning.stored_winners import trusted_winner
 
 _IN_CAPTURE = "it was first met while a graph was being captured; run it once before the capture"
+_UNFUSED_WITHOUT_GRADIENTS = (
+    "it is not fused where no values are saved, and must give the same bits"
+)
 
 
 class NotTuned(Error, LookupError):
@@ -94,7 +97,7 @@ class Tuner:
         asked = problem, manager.device, offer
         if asked in self._decisions:
             return self._decisions[asked]
-        choices = Choices(problem, manager, offer)
+        choices = self._choices(problem, manager, offer)
         if not choices.configs and not offer.others:
             return Decision(choices.untuned(choices.why_no_catlass))
         try:
@@ -119,7 +122,7 @@ class Tuner:
     def retune(self, entry: Entry, device: torch.device) -> TuningResult:
         """Measures an entry's problem again, its winner too, and adds the new entry to the file."""
         assert entry.measurements is not None
-        choices = Choices(entry.problem, DeviceManager(device), Offer())
+        choices = self._choices(entry.problem, DeviceManager(device), Offer())
         winner = choices.winner(entry.measurements)
         fields = entry.measurements.choices.get(winner, choices.vendor.fields)
         old = choices.rebuilt(winner, fields) if fields.config else None
@@ -295,11 +298,27 @@ class Tuner:
         vendor = [VendorChoice.of(problem)] if choices.operator.has_vendor else []
         if not problem.is_fused:
             return [*vendor, *choices.offer.others]
-        plain = unfused(problem)
-        if plain not in self._last_winners:
-            self.tune(plain, choices.manager.device, Offer(choices.offer.aten))
-        best = self._last_winners.get(plain)
-        return [UnfusedPair(matmul, problem) for matmul in (*vendor, best) if matmul]
+        plains, best = each_unfused(problem), list[Choice]()
+        for plain in plains:
+            if plain not in self._last_winners:
+                self.tune(plain, choices.manager.device, Offer(choices.offer.aten))
+            best.append(self._last_winners.get(plain) or VendorChoice.of(plain))
+        pairs = [choices.vendor] * bool(vendor)
+        has_ours = any(each.backend != "aten" for each in best)
+        return [*pairs, *[UnfusedPair(tuple(best), problem, choices.offer.has_compiler)] * has_ours]
+
+    def _choices(self, problem: Problem, manager: DeviceManager, offer: Offer) -> Choices:
+        """A kernel that saves values must give the bits of the one that runs without gradients.
+
+        `checkpoint` may run one in the forward pass and the other to recompute it.
+        """
+        if problem.saves_values:
+            bare = self.tune(dataclasses.replace(problem, more_outputs=()), manager.device, offer)
+            if bare.kernel:
+                offer = dataclasses.replace(offer, must_fuse=True, only_config=bare.kernel.name)
+            elif self._settings.mode != "record":
+                offer = dataclasses.replace(offer, why_no_catlass=_UNFUSED_WITHOUT_GRADIENTS)
+        return Choices(problem, manager, offer)
 
     def _isolation_for(self, choices: Choices) -> Isolation | None:
         isolation = self._isolation
@@ -312,7 +331,8 @@ class Tuner:
         """All that decides what is measured. Caches and other ranks must match it in full."""
         settings = self._settings
         extent = settings.max_candidates, settings.time_budget_s, settings.exhaustive
-        offered = choices.offered, choices.offer.others, choices.offer.aten
+        offer = choices.offer
+        offered = choices.offered, offer.others, offer.aten, offer.only_config, offer.has_compiler
         code = identity.own_code()
         return {**self._platform(choices), "search": repr((extent, offered)), "code": code}
 

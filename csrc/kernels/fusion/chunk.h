@@ -6,10 +6,15 @@
 
 namespace npu_inductor::fusion {
 
+// The most columns and rows of a chunk, in a tree whose steps keep a row or a column of their own.
+constexpr uint32_t kLongestRow = 512;
+constexpr uint32_t kLongestColumn = 256;
+
 // A chunk is loaded and stored whole, and computed a few rows, a strip, at a time.
 //
 // UB holds areas, each with a float for every element of a strip. The first three are scratch
 // within one step. Staging areas follow, each with four bytes for every element of a chunk.
+// The steps' own rows lie at the end.
 struct Chunk {
   Buffers& buffers;
   const Matmul& matmul;
@@ -19,9 +24,12 @@ struct Chunk {
   uint32_t areas;
   uint32_t strip_capacity;
   uint32_t capacity;
+  uint32_t first_row;  // In floats.
   uint32_t slot;
   Region region;  // Of the output.
   Region source;  // Of `sums`.
+  int64_t b_batch;
+  uint32_t weight;  // Of its first product.
   uint32_t strip_row = 0;
   uint32_t strip_rows = 0;
 
@@ -29,6 +37,16 @@ struct Chunk {
   CATLASS_DEVICE uint32_t Pitch() const { return RoundUp<kFractal>(region.columns); }
   CATLASS_DEVICE uint32_t StripStart() const { return strip_row * Pitch(); }
   CATLASS_DEVICE uint32_t Count() const { return strip_rows * Pitch(); }
+
+  // The products of a tile are matrices that follow each other.
+  CATLASS_DEVICE Region SourceOf(uint32_t product) const {
+    return {source.batch + product, source.row, source.column, source.rows, source.columns};
+  }
+
+  template <class T>
+  CATLASS_DEVICE Local<T> Row(uint32_t place) const {
+    return buffers.ubBuf.template GetBufferByByte<T>((first_row + place) * sizeof(float));
+  }
 
   template <class T = float>
   CATLASS_DEVICE Local<T> Area(uint32_t index) const {

@@ -6,6 +6,13 @@
 
 namespace npu_inductor::fusion {
 
+template <class... Steps>
+CATLASS_HOST_DEVICE constexpr uint32_t LastRow() {
+  uint32_t last = 0;
+  ((last = Steps::kRowFloats > last ? Steps::kRowFloats : last), ...);
+  return last;
+}
+
 // `Steps` are the tree's nodes, each after its arguments. They run in this order, which lets them
 // share areas: CATLASS's TopologicalVisitor leaves the order of a node's arguments to the compiler,
 // and so must give every node a buffer of its own.
@@ -23,26 +30,26 @@ class Driver {
     }
   }
 
-  CATLASS_DEVICE void Run(const Task& task, const Operand& sums, const Region& source) {
-    Run(task.tile, sums, source, 1, 0);
+  // Loads all that the first chunk needs but its sums, while the cube core still computes them.
+  CATLASS_DEVICE void Prepare(const Task& task, const Operand& sums, const Region& source) {
+    is_prepared_ = task.tile.rows > 0;
+    if (is_prepared_) LoadInputs(ChunkAt(task, sums, source, 1, 0, 0, 0));
+  }
+
+  CATLASS_DEVICE void Run(const Task& task, const Operand& sums, const Region& source,
+                          uint32_t parts = 1, int64_t part_step = 0) {
+    for (uint32_t row = 0, column = 0; row < task.tile.rows;) {
+      const Chunk chunk = ChunkAt(task, sums, source, parts, part_step, row, column);
+      Pass(chunk);
+      slot_ ^= 1;
+      column += chunk.region.columns;
+      if (column == task.tile.columns) row += chunk.region.rows, column = 0;
+    }
   }
 
   CATLASS_DEVICE void Run(const Region& region, const Operand& sums, const Region& source,
                           uint32_t parts, int64_t part_step) {
-    const uint32_t room = RoundDown<kFractal>(kCapacity / parts);
-    const uint32_t width = Min(Min(room, kMostColumns), RoundUp<kFractal>(region.columns));
-    const uint32_t height = room / width;
-    for (uint32_t row = 0; row < region.rows; row += height) {
-      for (uint32_t column = 0; column < region.columns; column += width) {
-        const uint32_t rows = Min(height, region.rows - row);
-        const uint32_t columns = Min(width, region.columns - column);
-        const Region to{region.batch, region.row + row, region.column + column, rows, columns};
-        const Region from{source.batch, source.row + row, source.column + column, rows, columns};
-        Pass({buffers_, matmul_, sums, parts, part_step, kAreas, kStrip, kCapacity, slot_, to,
-              from});
-        slot_ ^= 1;
-      }
-    }
+    Run(Task{region, 0, 0, region.batch, 0}, sums, source, parts, part_step);
   }
 
   CATLASS_DEVICE void Finish() {
@@ -55,18 +62,38 @@ class Driver {
  private:
   // A broadcast row takes a repeat for each row, with the pitch as its stride. Both have 8 bits.
   static constexpr uint32_t kMostRows = 255;
-  static constexpr uint32_t kMostColumns = 1024;
+  static constexpr uint32_t kRowFloats = LastRow<Steps...>();
+  static constexpr uint32_t kMostColumns = kRowFloats > 0 ? kLongestRow : 1024;
   // A longer strip would save few barriers, and leave less of UB to the chunks.
   static constexpr uint32_t kLongestStrip = 4096;
-  static constexpr uint32_t kFloats = Arch::UB_SIZE / sizeof(float);
+  static constexpr uint32_t kFloats = Arch::UB_SIZE / sizeof(float) - kRowFloats;
   static constexpr uint32_t kShare = kFloats / (kAreas + kStagingAreas) / 256 * 256;
   static constexpr uint32_t kStrip = kShare < kLongestStrip ? kShare : kLongestStrip;
   static constexpr uint32_t kCapacity = (kFloats - kAreas * kStrip) / kStagingAreas / 256 * 256;
   static_assert(kStrip >= kMostColumns, "UB is too small for this tree");
 
-  CATLASS_DEVICE void Pass(Chunk chunk) {
+  CATLASS_DEVICE Chunk ChunkAt(const Task& task, const Operand& sums, const Region& source,
+                               uint32_t parts, int64_t part_step, uint32_t row, uint32_t column) {
+    const Region& tile = task.tile;
+    const uint32_t room = RoundDown<kFractal>(kCapacity / parts);
+    const uint32_t width = Min(Min(room, kMostColumns), RoundUp<kFractal>(tile.columns));
+    const uint32_t height = kRowFloats > 0 ? Min(room / width, kLongestColumn) : room / width;
+    const uint32_t rows = Min(height, tile.rows - row), columns = Min(width, tile.columns - column);
+    const Region to{tile.batch, tile.row + row, tile.column + column, rows, columns};
+    const Region from{source.batch, source.row + row, source.column + column, rows, columns};
+    return {buffers_,  matmul_, sums,  parts, part_step, kAreas,       kStrip,
+            kCapacity, kFloats, slot_, to,    from,      task.b_batch, task.weight};
+  }
+
+  CATLASS_DEVICE void LoadInputs(const Chunk& chunk) {
     AscendC::WaitFlag<HardEvent::V_MTE2>(slot_);
     (Steps::Load(chunk), ...);
+  }
+
+  CATLASS_DEVICE void Pass(Chunk chunk) {
+    if (!is_prepared_) LoadInputs(chunk);
+    is_prepared_ = false;
+    (Steps::LoadSums(chunk), ...);
     AscendC::SetFlag<HardEvent::MTE2_V>(slot_);
 
     AscendC::WaitFlag<HardEvent::MTE2_V>(slot_);
@@ -87,6 +114,7 @@ class Driver {
   Buffers buffers_;
   const Matmul& matmul_;
   uint32_t slot_ = 0;
+  bool is_prepared_ = false;
 };
 
 }  // namespace npu_inductor::fusion

@@ -7,6 +7,7 @@
 #include "kernels/ring.h"
 #include "kernels/scaled_matmul.h"
 #include "kernels/split_k_matmul.h"
+#include "kernels/stream_k_matmul.h"
 
 namespace npu_inductor::fusion {
 
@@ -39,7 +40,8 @@ struct RingMatmul : Types {
   }
 
   CATLASS_DEVICE static void Run(const Matmul& matmul) {
-    Slots::template Run<Tree>(matmul, kOnCube ? matmul.bias : Operand{}, TileTasks(matmul));
+    using Tasks = std::conditional_t<kOnCube, BatchTasks, TileTasks>;
+    Slots::template Run<Tree>(matmul, kOnCube ? matmul.bias : Operand{}, Tasks(matmul));
   }
 };
 
@@ -56,6 +58,43 @@ struct FusedSplitKMatmul : SplitKMatmul<T, Tree> {
   static const char* WhyNot(const Matmul& matmul) { return WhyNotFused<SplitKMatmul<T>>(matmul); }
 };
 
+// The whole waves of stream-K pass through a ring as float sums, to which the cube adds the bias.
+template <class T, class Tree>
+struct WholeWaves {
+  CATLASS_DEVICE static void Run(const Matmul& matmul, int64_t tiles, GM_ADDR workspace) {
+    if (tiles == 0) return;
+    Matmul own = matmul;
+    own.bias = Operand{};
+    own.workspace = workspace;
+    Ring<T>::template Run<Tree>(own, matmul.bias, TileTasks(own, tiles));
+  }
+};
+
+template <class T, class Types, class Tree>
+struct FusedStreamKMatmul : StreamKMatmul<T, Tree, WholeWaves<T, Tree>> {
+  static bool TakesTypes(const Matmul& matmul) { return Types::TakesTypes(matmul); }
+
+  static const char* WhyNot(const Matmul& matmul) { return WhyNotFused<StreamKMatmul<T>>(matmul); }
+
+  static int64_t WorkspaceBytes(const Matmul& matmul) {
+    const int64_t parts = StreamKMatmul<T>::WorkspaceBytes(matmul);
+    return parts + Ring<T>::WorkspaceBytes(matmul, matmul.cube_cores);
+  }
+};
+
+// A kernel whose tree also writes the extras that have a bit in `kOutputs`.
+template <uint32_t kOutputs, class Kernel>
+struct Saving : Kernel {
+  static constexpr uint32_t kOutputExtras = kOutputs;
+};
+
+template <uint32_t kIndex>
+struct SavedIn {
+  CATLASS_DEVICE static const Operand& Of(const Chunk& chunk) {
+    return chunk.matmul.extras[kIndex];
+  }
+};
+
 // For a tree that only rounds the product, which the fixpipe does with no vector core.
 template <class T, class Out, class... Extras>
 struct RoundedMatmul : TiledKernel<T, Out, Extras...> {
@@ -67,7 +106,7 @@ struct RoundedMatmul : TiledKernel<T, Out, Extras...> {
 
   CATLASS_DEVICE static void Run(const Matmul& matmul) {
     DirectSink<Out> sink{matmul.out};
-    BlockLoop<T, DirectSink<Out>>(matmul, matmul.bias, sink).Run(TileTasks(matmul));
+    BlockLoop<T, DirectSink<Out>>(matmul, matmul.bias, sink).Run(BatchTasks(matmul));
   }
 };
 

@@ -14,8 +14,12 @@ namespace npu_inductor::fusion {
 namespace evg = Catlass::Epilogue::Fusion;
 
 // A step has a visitor's three stages. `Load` issues a chunk to MTE2, `Compute` a strip to the
-// vector unit, ending in a barrier, and `Store` a chunk to MTE3.
+// vector unit, ending in a barrier, and `Store` a chunk to MTE3. What must wait for the cube core
+// is loaded apart, by `LoadSums`.
 struct Step {
+  static constexpr uint32_t kRowFloats = 0;  // Where its own rows end.
+
+  CATLASS_DEVICE static void LoadSums(const Chunk&) {}
   CATLASS_DEVICE static void Load(const Chunk&) {}
   CATLASS_DEVICE static void Store(const Chunk&) {}
 };
@@ -161,10 +165,10 @@ struct Extra : Step {
 };
 
 // The product, where the cube has added the bias and the fixpipe has rounded it to `T`.
-template <class T, uint32_t kTo, uint32_t kStaged>
+template <class T, uint32_t kTo, uint32_t kStaged, uint32_t kNth = 0>
 struct Product : Step {
-  CATLASS_DEVICE static void Load(const Chunk& chunk) {
-    GmToUb(chunk.Staged<T>(kStaged), chunk.sums, chunk.source);
+  CATLASS_DEVICE static void LoadSums(const Chunk& chunk) {
+    GmToUb(chunk.Staged<T>(kStaged), chunk.sums, chunk.SourceOf(kNth));
   }
 
   CATLASS_DEVICE static void Compute(const Chunk& chunk) {
@@ -176,8 +180,11 @@ struct Product : Step {
 template <class T, uint32_t kTo, uint32_t kStaged, uint32_t kStagedBias>
 struct ScaledSum : Step {
   CATLASS_DEVICE static void Load(const Chunk& chunk) {
-    PartsToUb(Part(chunk, 0), chunk.sums, chunk.source, chunk.parts, chunk.part_step);
     if (chunk.matmul.bias.Exists()) Reader<T>(chunk.matmul.bias, chunk, kStagedBias).Load();
+  }
+
+  CATLASS_DEVICE static void LoadSums(const Chunk& chunk) {
+    PartsToUb(Part(chunk, 0), chunk.sums, chunk.source, chunk.parts, chunk.part_step);
   }
 
   CATLASS_DEVICE static void Compute(const Chunk& chunk) {
@@ -201,15 +208,19 @@ struct ScaledSum : Step {
   }
 };
 
-// The root: rounds to `T` and writes the output.
-template <class T, uint32_t kFrom, uint32_t kStaged>
+struct OnlyOutput {
+  CATLASS_DEVICE static const Operand& Of(const Chunk& chunk) { return chunk.matmul.out; }
+};
+
+// A root: rounds to `T` and writes an output.
+template <class T, uint32_t kFrom, uint32_t kStaged, class Which = OnlyOutput>
 struct Output : Step {
   CATLASS_DEVICE static void Compute(const Chunk& chunk) {
     Convert(chunk.Staged<T>(kStaged)[chunk.StripStart()], chunk.Area(kFrom), chunk);
   }
 
   CATLASS_DEVICE static void Store(const Chunk& chunk) {
-    UbToGm(chunk.matmul.out, chunk.region, chunk.Staged<T>(kStaged));
+    UbToGm(Which::Of(chunk), chunk.region, chunk.Staged<T>(kStaged));
   }
 };
 

@@ -1,46 +1,48 @@
-"""Fuses a matmul's epilogue into its kernel, where that is measured to be faster.
+"""Fuses matmuls with each other and with what is around them, where that is measured to be faster.
 
 One FX graph may be lowered several times, so all that fusion decides is kept with the lowering.
 """
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
-from catlass_templates import DType
-from catlass_templates.problem import Extra
 from torch_npu_inductor import settings
-from torch_npu_inductor.compat.inductor import (
-    V,
-    as_lowering,
-    convert_shape_to_inductor,
-    ir,
-    lowering,
-)
-from torch_npu_inductor.inductor import hints, switches
+from torch_npu_inductor.compat.inductor import V, as_lowering, convert_shape_to_inductor, lowering
+from torch_npu_inductor.inductor import switches
+from torch_npu_inductor.inductor.fusion import sites
+from torch_npu_inductor.inductor.fusion.groups import Group, find_groups
 from torch_npu_inductor.inductor.fusion.match import Epilogue, feeds_only_kernels, find_epilogues
+from torch_npu_inductor.inductor.fusion.matmuls import Matmul, before_reshapes, fusible_matmuls
 from torch_npu_inductor.inductor.site import Site
-from torch_npu_inductor.ops.mm import broadcast_strides_of
-from torch_npu_inductor.ops.operands import dtype_name
 from torch_npu_inductor.tuning.tuner import Decision
 
-__all__ = ["Fusions", "feeds_only_kernels", "tune"]
+__all__ = ["Fusions", "feeds_only_kernels", "lower_group", "tune"]
+
+_NEVER_STORED = ()  # What a node is lowered to if its value stays within a kernel.
 
 
 @dataclass
 class Fusions:
-    """Of one lowering: each matmul's epilogue, and the output that stands for each fused node."""
+    """Of one lowering: what each matmul could fuse, and the output for each node that was fused."""
 
     epilogues: dict[fx.Node, Epilogue]
+    groups: dict[fx.Node, Group]
     spent: dict[fx.Node, Any] = field(default_factory=dict)
+    unquantised: dict[fx.Node, Any] = field(default_factory=dict)
 
     @classmethod
     def survey(cls, graph: fx.Graph) -> "Fusions":
         fuses = switches.why_stand_aside() is None and switches.fuses_epilogues()
-        return cls(find_epilogues(graph) if fuses else {})
+        matmuls = list(fusible_matmuls(graph)) if fuses else []
+        epilogues = find_epilogues(matmuls)
+        groups = find_groups(matmuls, epilogues)
+        quantisers = filter(None, (group.quantiser for group in groups.values()))
+        return cls(epilogues, groups, unquantised=dict.fromkeys(quantisers))
 
     @staticmethod
     def of(graph: Any) -> "Fusions":
@@ -48,15 +50,38 @@ class Fusions:
 
     def run_node(self, node: fx.Node, run: Callable[[fx.Node], Any]) -> Any:
         """Lowers `node` with `run`. A fused one only passes on what its kernel has made."""
+        if node in self.unquantised:  # The lowering forgets a value after its last user.
+            self.unquantised[node] = V.graph.env[node.all_input_nodes[0]]
         if node not in self.spent:
             return run(node)
-        shape = convert_shape_to_inductor(node.meta["val"].shape)
-        output, target = self.spent.pop(node), node.target
-        node.target = as_lowering(lambda *args, **kwargs: lowering.view(output, shape))
+        if self.spent[node] is _NEVER_STORED:
+            return self.spent.pop(node)
+        target = node.target
+        node.target = as_lowering(lambda *args, **kwargs: self._take(node))
         try:
             return run(node)
         finally:
             node.target = target
+
+    def spend(
+        self, matmuls: Sequence[Matmul], epilogue: Epilogue | None, outputs: Sequence[Any]
+    ) -> Any:
+        """Notes a fused kernel's outputs, and returns the value of its first matmul's node."""
+        products = [matmul.product for matmul in matmuls]
+        stored = dict(zip(epilogue.outputs if epilogue else products, outputs, strict=True))
+        nodes = (
+            *(matmul.node for matmul in matmuls),
+            *products,
+            *(epilogue.nodes if epilogue else ()),
+        )
+        self.spent.update({x: stored.get(before_reshapes(x), _NEVER_STORED) for x in nodes})
+        return self._take(matmuls[0].node)
+
+    def _take(self, node: fx.Node) -> Any:
+        output = self.spent.pop(node)
+        if output is _NEVER_STORED:
+            return output
+        return lowering.view(output, convert_shape_to_inductor(node.meta["val"].shape))
 
 
 @dataclass(frozen=True)
@@ -69,9 +94,31 @@ class Fused:
     has_won: bool
 
     def emit(self) -> Any:
-        output = self.site.emit(self.decision)
-        Fusions.of(V.graph).spent.update(dict.fromkeys(self.epilogue.nodes, output))
-        return output
+        outputs = self.site.emit_all(self.decision)
+        return Fusions.of(V.graph).spend(self.epilogue.matmuls, self.epilogue, outputs)
+
+
+def lower_group(site: Site) -> Any | None:
+    """The current node's value, if it is the first of a group whose kernel wins."""
+    fusions = Fusions.of(V.graph)
+    group = fusions.groups.get(V.graph.current_node)
+    if group is None:
+        return None
+    others = [each for matmul in group.matmuls[1:] if (each := sites.sibling(site, matmul))]
+    is_refused = any(switches.offer(each.problem).why_no_catlass for each in (site, *others))
+    if is_refused or len(others) + 1 < len(group.matmuls):
+        return None
+    firsts = [site] if others or group.epilogue else []
+    if group.quantiser:
+        firsts.insert(0, sites.quantising(site, fusions.unquantised[group.quantiser]))
+    # An epilogue starts the vector cores, which can take longer than a launch of its own.
+    epilogues = [group.epilogue, None] if group.epilogue and others else [group.epilogue]
+    for epilogue, first in itertools.product(epilogues, firsts):
+        fused_site = sites.together([first, *others], epilogue)
+        decision = _tune(fused_site, epilogue)
+        if decision.kernel:
+            return fusions.spend(group.matmuls, epilogue, fused_site.emit_all(decision))
+    return None
 
 
 def tune(site: Site, plain: Decision) -> Fused | None:
@@ -79,14 +126,11 @@ def tune(site: Site, plain: Decision) -> Fused | None:
     epilogue = Fusions.of(V.graph).epilogues.get(V.graph.current_node)
     if not epilogue or switches.offer(site.problem).why_no_catlass:
         return None
-    fused_site = _with_epilogue(site, epilogue)
-    fused = fused_site.tune()
-    if settings.current().mode == "record":
-        fused_site.tune_other_ranges()  # Needed if it turns out to win.
-
+    fused_site = sites.together([site], epilogue)
+    fused = _tune(fused_site, epilogue)
     if fused.kernel:
         source = "measured" if plain.seconds else fused.result.source
-        result = dataclasses.replace(fused.result, epilogue=epilogue.names, source=source)
+        result = dataclasses.replace(fused.result, source=source)
         return Fused(fused_site, dataclasses.replace(fused, result=result), epilogue, True)
     lost = f"fusing {', '.join(epilogue.names)} did not beat the unfused pair"
     losers = (
@@ -100,17 +144,13 @@ def tune(site: Site, plain: Decision) -> Fused | None:
     return Fused(site, dataclasses.replace(plain, result=result), epilogue, False)
 
 
-def _with_epilogue(site: Site, epilogue: Epilogue) -> Site:
-    sizes, dtype = site.layout.size, epilogue.last.meta["val"].dtype
-    extras = []
-    for node, axes in epilogue.extras.items():
-        shape = [size if runs else 1 for size, runs in zip(sizes, axes, strict=True)]
-        extras.append(hints.in_memory(lowering.view(V.graph.env[node], shape)))
-    problem = dataclasses.replace(
-        site.problem,
-        epilogue=epilogue.tree,
-        extras=tuple(Extra(x.element, broadcast_strides_of(x)) for x in extras),
-        out_dtype=None if dtype == site.layout.dtype else DType(dtype_name(dtype)),
+def _tune(site: Site, epilogue: Epilogue | None) -> Decision:
+    decision = site.tune()
+    if settings.current().mode == "record":
+        site.tune_other_ranges()  # Needed if it turns out to win.
+    if not (decision.kernel and epilogue):
+        return decision
+    names = *["dynamic_quant"] * bool(site.problem.a_dtype), *epilogue.names
+    return dataclasses.replace(
+        decision, result=dataclasses.replace(decision.result, epilogue=names)
     )
-    layout = ir.FixedLayout(site.layout.device, dtype, sizes)
-    return Site(problem, site.call, layout, [extra.value for extra in extras])

@@ -242,7 +242,11 @@ def _quantise_rows(given: Arguments) -> tuple[Tensor, Tensor]:
     rows = given["input"].float()
     if given["smooth_scales"] is not None:
         rows = rows * given["smooth_scales"].float()
-    return quantised_rows(rows)
+    # As the vendor's kernels for each architecture do it. The two break ties differently.
+    largest, most = rows.abs().amax(-1, keepdim=True), torch.tensor(127.0)
+    scale = largest * (1 / most)
+    values = rows * (most / largest) if runtime.chip().arch.number == 2201 else rows / scale
+    return values.nan_to_num(0).round(), scale.squeeze(-1)
 
 
 def quantised_rows(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -88,7 +88,8 @@ class LocalBench:
                     self._reference = Reference(self._operands, returned.clone())
                 return
             reference = self._reference
-            self._operands.fenced_out.poison()
+            for output in self._operands.fenced_outputs:
+                output.poison()
             self._load(choice)
             if fault := reference.fault():
                 self._operands.fill()

@@ -1,0 +1,142 @@
+"""The fused kernels as operators in `torch.ops.npu_inductor`, for callers without a compiler."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_inductor.errors import Error
+
+if TYPE_CHECKING:
+    from torch_npu_inductor.eager.layers import Layer
+
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class BadOperands(Error, ValueError):
+    """A call of one of these operators makes no layer."""
+
+
+def _operator(schema: str) -> Callable[[Callable[..., "Layer"]], Any]:
+    """Defines the operator of the same name as a function that says which layer a call is."""
+
+    def define(describe: Callable[..., "Layer"]) -> Any:
+        def call(is_fake: bool, *args: Any, **kwargs: Any) -> Any:
+            layer = describe(*args, **kwargs)
+            results = layer.unfused() if is_fake else layer.run()
+            return results if schema.endswith("[]") else results[0]
+
+        name = f"npu_inductor::{describe.__name__}"
+        run = functools.wraps(describe)(functools.partial(call, False))
+        defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+        defined.register_fake(functools.wraps(describe)(functools.partial(call, True)))
+        return defined
+
+    return define
+
+
+def _layer(x: Tensor, weights: Sequence[tuple[Tensor | None, ...]], **more: Any) -> "Layer":
+    # Every process that is enabled defines the operators, and few call them.
+    from torch_npu_inductor.eager.layers import Layer, Weight
+
+    layer = Layer(x, [Weight(*each) for each in weights], **more)  # type: ignore[arg-type]
+    rank = 2 if layer.group_list is None else 3
+    _require(x.device.type == "npu" and x.dim() > 0, f"x is {_shown(x)}. Give rows on npu")
+    _require(bool(weights), "there are no weights. Give at least one")
+    for values, bias, scale in layer.weights:
+        fits = values.dim() == rank and values.shape[-2] == x.shape[-1]
+        _require(fits, f"x is {_shown(x)}, so a weight needs {rank} axes and a k of {x.shape[-1]}")
+        for row in (bias, scale):
+            is_row = row is None or row.shape == values.shape[-1:]
+            _require(is_row, f"a bias or scale needs the shape ({values.shape[-1]},) of its weight")
+    widths = [weight.values.shape[-1] for weight in layer.weights]
+    if layer.activation:
+        are_even = widths[0] % 2 == 0 if len(widths) == 1 else widths[0] == widths[1]
+        _require(are_even, f"the weights have {widths} columns. Give the gate as many as the up")
+    if layer.residual is not None:
+        shape = *x.shape[:-1], widths[0]
+        is_alike = (layer.residual.shape, layer.residual.dtype) == (shape, x.dtype)
+        _require(is_alike, f"residual is {_shown(layer.residual)}. Give it the result's {shape}")
+    return layer
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise BadOperands(f"An operator of npu_inductor cannot take this call: {otherwise}.")
+
+
+def _shown(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+
+
+def _gated(x: Tensor, activation: str, *given: Tensor | None) -> "Layer":
+    weight, up_weight, bias, up_bias = given
+    _require(up_weight is not None or up_bias is None, "up_bias needs an up_weight")
+    pairs = (weight, bias), (up_weight, up_bias)
+    return _layer(x, [(w.t(), b) for w, b in pairs if w is not None], activation=activation)
+
+
+_GATED = "Tensor x, Tensor weight, Tensor? up_weight=None, Tensor? bias=None, Tensor? up_bias=None"
+_W8A8 = "Tensor x, Tensor weight, Tensor scale, Tensor? bias=None"
+
+
+@_operator("(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]")
+def multi_linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None
+) -> "Layer":
+    biases = [None] * len(weights) if biases is None else biases
+    _require(len(biases) == len(weights), "give a bias, or None, for each weight")
+    return _layer(x, [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)])
+
+
+@_operator(f"({_GATED}) -> Tensor")
+def swiglu_linear(
+    x: Tensor,
+    weight: Tensor,
+    up_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+) -> "Layer":
+    return _gated(x, "silu", weight, up_weight, bias, up_bias)
+
+
+@_operator(f'({_GATED}, str approximate="none") -> Tensor')
+def geglu_linear(
+    x: Tensor,
+    weight: Tensor,
+    up_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    approximate: str = "none",
+) -> "Layer":
+    _require(approximate in _GELUS, f"approximate is {approximate!r}. Use 'none' or 'tanh'")
+    return _gated(x, _GELUS[approximate], weight, up_weight, bias, up_bias)
+
+
+@_operator(f"({_W8A8}, Tensor? residual=None) -> Tensor")
+def w8a8_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> "Layer":
+    return _layer(x, [(weight, bias, scale)], residual=residual)
+
+
+@_operator(f"({_W8A8}) -> Tensor")
+def w8a8_swiglu_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None
+) -> "Layer":
+    return _layer(x, [(weight, bias, scale)], activation="silu")
+
+
+@_operator("(Tensor x, Tensor weight, Tensor group_list, int group_list_type=0) -> Tensor")
+def grouped_swiglu(
+    x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int = 0
+) -> "Layer":
+    _require(group_list_type in (0, 1), "group_list_type must be 0, for ends, or 1, for sizes")
+    groups = {"group_list": group_list, "lists_sizes": group_list_type == 1}
+    return _layer(x, [(weight,)], activation="silu", **groups)

@@ -1,0 +1,132 @@
+"""The matmuls of a post-grad FX graph, as far as fusion must know them before they are lowered."""
+
+import functools
+import operator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from catlass_templates.problem import Role
+from torch_npu_inductor.compat.config import config
+from torch_npu_inductor.inductor.fusion import translate
+from torch_npu_inductor.ops import Call, Operand, Operator, operators
+
+aten = torch.ops.aten
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+SHARED_ROLES = (Role.GROUP_LIST, Role.TOKEN_SCALE)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+@dataclass(eq=False)
+class Matmul:
+    """`product` is `node`, or the one item of the list that it returns.
+
+    The `value` of each operand of `call` is its node.
+    """
+
+    node: fx.Node
+    product: fx.Node
+    operator: Operator
+    call: Call
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Of the product, as kernels see it."""
+        shape = self.product.meta["val"].shape
+        return (shape[:-1].numel(), shape[-1]) if self.call.folds_rows else tuple(shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no scales and no groups."""
+        return not self.call.extras
+
+    @property
+    def own_operands(self) -> list[fx.Node]:
+        """Those that it has in common with no other matmul of the same `a`."""
+        own = self.call.b, self.call.bias, self.call.extras.get(Role.SCALE)
+        return [operand.value for operand in own if operand]
+
+    @functools.cached_property
+    def left_side(self) -> Hashable:
+        """Equal for matmuls that one kernel can compute together."""
+        call = self.call
+        shared = call.a, *(call.extras.get(role) for role in SHARED_ROLES)
+        kind = call.b.rank, call.batch, call.lists_sizes, call.folds_rows
+        return *(x and _origin(x.value) for x in shared), *kind, self.product.meta["val"].dtype
+
+    @property
+    def has_a_row_of_bias_at_most(self) -> bool:
+        bias = self.call.bias
+        is_row = not bias or not self.is_plain or bias.shape[-2:-1] in ((), (1,))
+        return is_row and self.call.alpha == self.call.beta == 1
+
+
+def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
+    """Those on `npu` with a floating-point product.
+
+    What `checkpoint` recomputes is left out, since it must come out the same in two graphs that
+    would fuse it differently.
+    """
+    known = {target: each for each in operators().values() for target in each.targets}
+    for node in graph.nodes:
+        if node.op != "call_function" or node.target not in known or is_recomputed(node):
+            continue
+        found = known[node.target]
+        product = next(iter(node.users), node) if found.returns_list else node
+        value = product.meta.get("val")
+        if not isinstance(value, torch.Tensor) or value.device.type != "npu":
+            continue
+        call = found.read_call(node.target, *fx.map_arg((node.args, node.kwargs), _operand))
+        is_whole = product is node or (len(node.users) == 1 and item_of(product) == 0)
+        is_along_k = Role.GROUP_LIST in call.extras and call.b.rank == 2
+        is_scaled = call.a.dtype == torch.int8 and Role.SCALE in call.extras
+        is_rounded = value.dtype in FLOATS and (call.a.dtype == value.dtype or is_scaled)
+        if is_whole and is_rounded and not is_along_k and not call.why_no_problem():
+            yield Matmul(node, product, found, call)
+
+
+def is_recomputed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in _RECOMPUTED
+
+
+def item_of(node: fx.Node) -> Any:
+    """The index, if `node` takes an item of a list."""
+    return node.args[1] if node.target is operator.getitem else None
+
+
+def before_reshapes(node: fx.Node) -> fx.Node:
+    while node.target in RESHAPES:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def users_past_reshapes(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from users_past_reshapes(user) if user.target in RESHAPES else (user,)
+
+
+def are_same(first: Any, second: Any) -> bool:
+    """Whether two shapes are, whatever their symbols turn out to be."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def _operand(node: fx.Node) -> Any:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape = tuple(optimization_hint(size, config.unbacked_symint_fallback) for size in value.shape)
+    return Operand(shape, (), value.dtype, value.device, value=node)
+
+
+def _origin(node: fx.Node) -> Hashable:
+    """Each linear layer has its own view of its input, and under autocast its own cast."""
+    source = before_reshapes(node)
+    cast = _origin(source.all_input_nodes[0]) if translate.is_cast(source) else source
+    return cast, str(node.meta["val"].shape), node.meta["val"].dtype

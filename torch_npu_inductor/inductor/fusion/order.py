@@ -1,0 +1,52 @@
+"""Reorders a graph so that a fused kernel's inputs are lowered before it is."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from torch_npu_inductor.compat.inductor import HigherOrderOperator
+from torch_npu_inductor.inductor.fusion import translate
+
+
+def is_quiet(first: fx.Node, last: fx.Node) -> bool:
+    """Whether nothing after `first`, up to `last`, writes to a tensor or runs on another stream."""
+    node = first
+    while node is not last:
+        node = node.next
+        streams = {each.meta.get("custom", {}).get("stream") for each in (node, first)}
+        may_write = isinstance(node.target, HigherOrderOperator)
+        if may_write or node.is_impure(impure_random=False) or len(streams) > 1:
+            return False
+    return True
+
+
+def put_after(anchor: fx.Node, nodes: Sequence[fx.Node]) -> None:
+    """Moves those of `nodes` that come before `anchor`, which must not depend on them."""
+    for node in reversed([node for node in nodes if node < anchor]):
+        anchor.append(node)
+
+
+def put_before(
+    anchor: fx.Node, nodes: Sequence[fx.Node], may_move: Callable[[fx.Node], bool]
+) -> bool:
+    """Moves `nodes` and what they depend on, if all that is views and elementwise operations."""
+    late: set[fx.Node] = set()
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node < anchor or node in late:
+            continue
+        if node is anchor or not (_is_light(node) and may_move(node)):
+            return False
+        late.add(node)
+        waiting += node.all_input_nodes
+    for node in sorted(late):
+        anchor.prepend(node)
+    return True
+
+
+def _is_light(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_view = getattr(node.target, "is_view", False)
+    return node.op == "get_attr" or is_view or is_pointwise or translate.is_cast(node)
