@@ -21,7 +21,7 @@ _LISTS_SIZES = 12  # Its place among the parameters.
 
 def tile_step(dtype: DType) -> int:
     """What a tile's sides are multiples of."""
-    return 2 * FRACTAL if dtype is DType.INT8 else FRACTAL
+    return 2 * FRACTAL if dtype.itemsize == 1 else FRACTAL
 
 
 def scales_of(problem: Problem) -> tuple[Extra, ...]:

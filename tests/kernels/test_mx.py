@@ -127,6 +127,13 @@ def test_a_wrong_place_for_the_scales_is_found(tmp_path):
     assert survivors(mutants, [(source, Case(problem))], ASCEND_950) == []
 
 
+@settings(max_examples=25)
+@given(st.integers(1, 5000), st.integers(1, 300), st.integers(1, 200), layouts, st.booleans())
+def test_every_offered_config_fits(m, n, k, layout, bias):
+    offered = candidates(dense(m, 32 * n, 64 * k, layout, bias), ASCEND_950)
+    assert offered.fitting and offered.refused == []
+
+
 def test_what_the_kernel_cannot_take_is_refused_by_config_and_launch_alike():
     kernel = loaded(SMALL.source(dense(8, 32, 64), ASCEND_950), ASCEND_950)
     ragged = dense(8, 40, 64, "NN")
