@@ -25,7 +25,7 @@ def new(
     if vector:
         checked = folder / "run.py"
         files = {
-            checked: resources.files("torch_npu_inductor") / "workbench" / "starter.py",
+            checked: installation.CSRC / "workbench" / "run.py",
             folder / "kernel.cpp": installation.CSRC / "workbench" / "rms_norm.cpp",
         }
     elif folder.resolve().name in [template.name for template in BUILT_IN]:
@@ -33,7 +33,7 @@ def new(
     else:
         checked = folder
         files = {
-            folder / TEMPLATE_FILE: resources.files("catlass_templates") / "starter.py",
+            folder / TEMPLATE_FILE: Path(str(resources.files("catlass_templates") / "starter.py")),
             folder / "kernel.h": installation.CSRC / "kernels" / "starter" / "kernel.h",
         }
     for path in files:
