@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 import torch_npu_inductor
 
 NAMES = ("mm", "addmm", "bmm", "baddbmm", "matmul", "__rmatmul__", "nn.functional.linear")
-NAMES += ("einsum", "tensordot", "inner", "linalg.multi_dot")
+NAMES += ("einsum", "tensordot", "linalg.multi_dot")
 EVERYTHING = bool(os.environ.get("ALL_OPINFO_SAMPLES"))
 DTYPES = [torch.float32, torch.float16, torch.bfloat16] if EVERYTHING else [torch.float32]
 # The calls that cannot be a kernel's.

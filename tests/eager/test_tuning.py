@@ -62,7 +62,7 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
     path = tmp_path / "tuning.json"
     enable(mode="record", tuning_file=path)
     run_and_check(torch.matmul, X[:1], W).assert_ran_aten("record mode")
-    run_python("-m", "torch_npu_inductor", "tune", path, "-o", path, "--max-candidates", "1")
+    run_python("-m", "torch_npu_inductor", "tune", path, "-o", path, "--candidates", "1")
     script = """
         import sys, torch
         x, w = torch.ones(2, 5, 48).half().npu(), torch.ones(48, 40).half().npu()
