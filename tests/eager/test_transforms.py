@@ -24,7 +24,8 @@ def gradients(function):
 
 
 def penalty(x, w):
-    return torch.autograd.grad(F.linear(x, w).square().sum(), x, create_graph=True)[0]
+    both = torch.autograd.grad(F.linear(x, w).square().sum(), (x, w), create_graph=True)
+    return torch.cat([each.flatten() for each in both])
 
 
 def with_autocast(x, w):
@@ -66,6 +67,11 @@ def test_tuning_works_under(name):
         run = run_and_check(function, *inputs)
     run.assert_ran_catlass(matmuls)
     assert {each.source for each in run.results} == {"measured"}
+
+
+def test_double_backward_is_right_without_eager_mode_too():
+    enable(eager=False)
+    assert not count_of("catlass", run_and_check(gradients(penalty), X, W).launched)
 
 
 def test_a_dispatch_mode_sees_the_operator_and_none_of_the_tuning():

@@ -1,5 +1,6 @@
 """The ways in which eager code reaches the operators of the registry."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch_npu_inductor.compat.overrides import can_override
 from torch_npu_inductor.ops import operators
 
 aten = torch.ops.aten
+DOUBLE_BACKWARD = torch.ops.npu.matmul_double_backward.default
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,12 @@ class Form:
 
 
 def forms() -> list[Form]:
-    """torch_npu hands `matmul` and its derivative to CANN whole, so they never reach `mm`.
+    """torch_npu hands `matmul` and its derivatives to CANN whole, so they never reach `mm`.
 
     `linear` needs no form, and would lose its derivative if it had one.
     """
     targets = [target for operator in operators().values() for target in operator.targets]
-    targets += [aten.matmul.default, aten.matmul_backward.default]
+    targets += [aten.matmul.default, aten.matmul_backward.default, DOUBLE_BACKWARD]
     found = (form for target in targets for form in _forms_of(target))
     return [form for form in found if can_override(form.overload)]
 
@@ -82,6 +84,18 @@ def as_product(a: Tensor, b: Tensor) -> Product | None:
         return x if x.shape == wanted else x.expand(*batch, -1, -1).reshape(wanted)
 
     return Product(aten.bmm.default, matrices(a), matrices(b), shape)
+
+
+def double_backward(
+    of_a: Tensor | None, of_b: Tensor | None, grad: Tensor, a: Tensor, b: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    """torch_npu's `matmul_double_backward`, made of operators that have forms."""
+    left = a if of_a is None else of_a.reshape(a.shape)
+    right = b if of_b is None else of_b.reshape(b.shape)
+    pairs = [(left, b)] * (of_a is not None) + [(a, right)] * (of_b is not None)
+    total = functools.reduce(torch.add, (x @ y for x, y in pairs)) if pairs and wanted[0] else None
+    reached = [wanted[1] and of_b is not None, wanted[2] and of_a is not None]
+    return total, *aten.matmul_backward(grad, left, right, reached)
 
 
 def backward_products(

@@ -12,7 +12,14 @@ from torch_npu_inductor.compat import dispatcher, npu, overrides
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.formats import format_of
 from torch_npu_inductor.eager import calls
-from torch_npu_inductor.eager.forms import Form, as_product, backward_products, forms
+from torch_npu_inductor.eager.forms import (
+    DOUBLE_BACKWARD,
+    Form,
+    as_product,
+    backward_products,
+    double_backward,
+    forms,
+)
 from torch_npu_inductor.eager.winners import Winner, Winners
 from torch_npu_inductor.toolchain import dispatch
 
@@ -70,6 +77,8 @@ class _FirstCall:
         out = kwargs.pop("out") if writes == "out" else None
         if target is aten.matmul_backward.default:
             return self._backward(*args)
+        if target is DOUBLE_BACKWARD:
+            return None if args[2] is None else double_backward(*args)
         if target is aten.matmul.default:
             return self._matmul(args[0], args[1], out)
         if writes == "self":

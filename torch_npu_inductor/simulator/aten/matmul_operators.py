@@ -24,6 +24,7 @@ def kernels() -> dict[str, Callable[..., Any]]:
         "aten::matmul": matmul,
         "aten::matmul.out": _Matmul(aten.matmul.out),
         "aten::matmul_backward": functools.partial(_matmul_backward, matmul),
+        "npu::matmul_double_backward": functools.partial(_matmul_double_backward, matmul),
     }
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         for overload in ("dtype", "dtype_out"):
@@ -84,6 +85,27 @@ def _with_out_dtype(packet: Any, overload_name: str) -> Callable[..., Tensor]:
         return operator(*args, **kwargs)
 
     return kernel
+
+
+def _matmul_double_backward(
+    matmul: HostOperator,
+    of_a: Tensor | None,
+    of_b: Tensor | None,
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `_matmul_backward`'s three tensors, given those of its two results."""
+    terms = [
+        matmul(x, y)
+        for x, y in ((of_a, b), (a, of_b))
+        if wanted[0] and x is not None and y is not None
+    ]
+    reached = [wanted[1] and of_b is not None, wanted[2] and of_a is not None]
+    factors = a if of_a is None else of_a, b if of_b is None else of_b
+    total = functools.reduce(torch.add, terms) if terms else None
+    return total, *_matmul_backward(matmul, grad, *factors, reached)
 
 
 def _matmul_backward(
