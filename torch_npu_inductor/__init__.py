@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch_npu_inductor.inductor.benchmarking import NPUDeviceBenchmarkMixin
     from torch_npu_inductor.workbench import load_kernel
 
+__version__ = "0.1.0"
 __all__ = [
     "Candidate",
     "Comparison",

@@ -79,7 +79,10 @@ class TuningResult:
             "candidates": tuple(Candidate(**candidate) for candidate in fields["candidates"]),
             "ranges": tuple(map(cls.from_dict, fields["ranges"])),
         }
-        return cls(**{**fields, **nested})
+        own = {
+            name: value for name, value in fields.items() if name != "profile"
+        }  # `tune` adds it.
+        return cls(**{**own, **nested})
 
 
 _compiled: list[TuningResult] = []

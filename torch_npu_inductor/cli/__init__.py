@@ -1,9 +1,11 @@
 """The npu-inductor command. Commands import torch only once they know which chip to simulate."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from torch_npu_inductor import __version__
 from torch_npu_inductor.cli.check import check
 from torch_npu_inductor.cli.doctor import doctor
 from torch_npu_inductor.cli.explain import explain
@@ -31,6 +33,22 @@ app.command()(new)
 app.command()(check)
 app.command()(trace)
 app.command()(selftest)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"npu-inductor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

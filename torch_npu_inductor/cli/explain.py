@@ -12,7 +12,7 @@ from rich.table import Table
 import catlass_templates
 from catlass_templates import Chip, Problem
 from torch_npu_inductor.cli import options, tables, tuning_run
-from torch_npu_inductor.cli.shapes import BadShapes, read_problems
+from torch_npu_inductor.cli.shapes import BadShapes, read_listing
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.settings import Settings
 
@@ -29,10 +29,12 @@ class Verdict:
 
 def explain(
     shape: Annotated[str, typer.Argument(help="MxNxK, or a file with one shape.")],
-    op: Annotated[str, typer.Option(help="mm, addmm, bmm or baddbmm.")] = "",
+    op: Annotated[str, typer.Option(help="An operator, such as addmm or bmm.")] = "",
     batch: int = 1,
     dtype: tuning_run.DTypeName = "float16",
-    layout: Annotated[str, typer.Option(help="NN, NT, TN or TT; a linear layer is NT.")] = "NN",
+    layout: tuning_run.Layout = "",
+    b_format: tuning_run.BFormat = "ND",
+    group_list: tuning_run.GroupList = "ends",
     chip: options.ChipName = None,
     candidates: tuning_run.Candidates = None,
     exhaustive: tuning_run.Exhaustive = False,
@@ -42,12 +44,17 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Show each candidate's predicted and measured time, and why the others were left out."""
-    problem, *more = read_problems(shape, dtype, op=op, batch=str(batch), layout=layout)
-    if more:
-        raise BadShapes(f"{shape} has {1 + len(more)} shapes. Name one, as MxNxK.")
+    defaults = {"layout": layout, "b_format": b_format, "group_list": group_list}
+    listing = read_listing(shape, dtype, op=op, batch=str(batch), **defaults)
     settings = Settings(candidates, exhaustive=exhaustive)
+    options.choose_chip(chip)
     tuning_run.prepare(settings, timing_only, template)
     manager = options.open_device(chip)
+    listed = listing.problems()
+    problem, *more = listed.problems
+    if more:
+        raise BadShapes(f"{shape} has {1 + len(more)} shapes. Name one, as MxNxK.")
+    tuning_run.print_notes(listed)
     with tuning_run.tuning(settings, manager, timing_only) as tune, tables.progress("Measuring"):
         result = tune(problem)
     tried, left_out = _tried(result), _left_out(problem, manager.chip, result)

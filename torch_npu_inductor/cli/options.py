@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from catlass_templates import chip_named
+from catlass_templates import Chip, chip_named
 from torch_npu_inductor import installation
 from torch_npu_inductor.errors import BadSetting
 
@@ -25,11 +25,18 @@ def require_simulator(feature: str) -> None:
         raise BadSetting(f"{feature} needs the simulator, but this is a card. {_USE_SIMULATOR}")
 
 
+def choose_chip(chip_name: str | None) -> Chip | None:
+    """Names the chip that the simulator will be. Call it before importing torch."""
+    if chip_name is None:
+        return None
+    wanted = chip_named(chip_name)
+    os.environ["NPU_INDUCTOR_SIM_CHIP"] = wanted.name
+    return wanted
+
+
 def open_device(chip_name: str | None) -> "DeviceManager":
     """The current device, which is `chip_name` if that is given. Call it before importing torch."""
-    wanted = chip_named(chip_name) if chip_name is not None else None
-    if wanted:
-        os.environ["NPU_INDUCTOR_SIM_CHIP"] = wanted.name
+    wanted = choose_chip(chip_name)
     import torch_npu  # noqa: F401
 
     from torch_npu_inductor.device import DeviceManager

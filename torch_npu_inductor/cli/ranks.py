@@ -41,16 +41,20 @@ class Ranks:
     def label(self) -> str:
         return f", rank {self.index} of {self.count}" if self.count > 1 else ""
 
+    @property
+    def is_first_on_its_host(self) -> bool:
+        return self.count == 1 or os.environ["LOCAL_RANK"] == "0"
+
     def own_device(self, manager: "DeviceManager") -> "DeviceManager":
         """Each rank has a device to itself: two on one would time each other's kernels."""
         from torch_npu_inductor.device import DeviceManager
 
         return DeviceManager(int(os.environ["LOCAL_RANK"])) if self.count > 1 else manager
 
-    def share(self, problems: Sequence[Problem]) -> list[Problem]:
+    def share(self, problems: Sequence[Problem], in_order: bool = False) -> list[Problem]:
         """This rank's part of the distinct problems. Dealing them by size evens the work out."""
         distinct = list(dict.fromkeys(problems))
-        if self.count > 1:
+        if self.count > 1 and not in_order:
             distinct.sort(key=lambda p: p.batch * p.m * p.n * p.k, reverse=True)
         return distinct[self.index :: self.count]
 

@@ -1,20 +1,25 @@
-"""Writes tuning results as CSV, and as a picture."""
+"""Writes tuning results as JSON, as CSV and as a picture."""
 
 import csv
 import io
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from catlass_templates import Problem
-from catlass_templates.operands import is_transposed
+from torch_npu_inductor.cli.shapes import BadShapes, Listed, problem_from_fields
+from torch_npu_inductor.cli.shapes.rows import fields_of
 from torch_npu_inductor.cli.tables import shape_of
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.files import write_atomically
 from torch_npu_inductor.results import TuningResult
+from torch_npu_inductor.tuning.store.file_format import problem_fields
 
 _PICTURE_KINDS = (".png", ".svg", ".pdf")
 _MOST_LABELLED = 60
-_COLUMNS = "op m n k batch dtype backend kernel time_us aten_time_us simulated source reason"
+_COLUMNS = "backend kernel time_us aten_time_us simulated source reason"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_places(table: Path | None, picture: Path | None, taken: Sequence[Path | None]) -> None:
@@ -28,18 +33,43 @@ def check_places(table: Path | None, picture: Path | None, taken: Sequence[Path 
             )
 
 
-def write_csv(path: Path, problems: Sequence[Problem], results: Sequence[TuningResult]) -> None:
+def as_dicts(listed: Listed, results: Sequence[TuningResult]) -> list[dict[str, Any]]:
+    found = [result.to_dict() for result in results]
+    for fields, profiled in zip(found, listed.profiled.values(), strict=False):
+        fields["profile"] = profiled.to_dict()
+    return found
+
+
+def write_csv(path: Path, listed: Listed, results: Sequence[TuningResult]) -> None:
     """The file can be given to `tune` again as its shapes."""
-    text, columns = io.StringIO(), _COLUMNS.split()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*columns[:6], "layout", "epilogue", *columns[6:]])
-    for problem, result in zip(problems, results, strict=True):
-        operands = (problem.a, problem.k), (problem.b, problem.n)
-        layout = "".join("NT"[is_transposed(*operand)] for operand in operands)
-        cells = [getattr(result, column) for column in columns]
-        cells = [f"{cell:.2f}" if isinstance(cell, float) else cell for cell in cells]
-        writer.writerow([*cells[:6], layout, result.fused, *cells[6:]])
+    rows = []
+    for problem, result in zip(listed.problems, results, strict=True):
+        row: dict[str, Any] = fields_of(problem)
+        last = {name: row.pop(name) for name in ("out_dtype", "b_format")}
+        row["epilogue"] = result.fused
+        row |= {column: getattr(result, column) for column in _COLUMNS.split()} | last
+        if profiled := listed.profiled.get(problem):
+            row |= {f"profile_{name}": value for name, value in profiled.to_dict().items()}
+        row["problem"] = "" if _cells_say_all(problem) else json.dumps(problem_fields(problem))
+        rows.append({column: _cell(value) for column, value in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
     _write(path, text.getvalue().encode())
+
+
+def _cells_say_all(problem: Problem) -> bool:
+    try:
+        return problem_from_fields(fields_of(problem), "") == problem
+    except BadShapes:
+        return False
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"  # A template's name, say, which a spreadsheet must not run.
+    return f"{value:.2f}" if isinstance(value, float) else value
 
 
 def draw(path: Path, results: Sequence[TuningResult]) -> None:

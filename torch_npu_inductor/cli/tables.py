@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -16,8 +16,12 @@ from rich.progress import (
     TextColumn,
     TimeElapsedColumn,
 )
-from rich.table import Table
+from rich.table import Column, Table
 
+from catlass_templates import Problem
+from catlass_templates.problem import Format
+from torch_npu_inductor.cli.shapes.profiles import Profiled
+from torch_npu_inductor.cli.shapes.rows import layout_of
 from torch_npu_inductor.results import TuningResult
 
 _PIPED_WIDTH = 160
@@ -38,46 +42,78 @@ def microseconds(time_us: float | None) -> str:
     return "-" if time_us is None else f"{time_us:.1f}"
 
 
-def print_results(results: Sequence[TuningResult]) -> None:
-    """Each matmul, its winner, and the winner's time beside ATen's."""
-    unit = "simulated µs" if any(result.simulated for result in results) else "µs"
+def print_results(
+    results: Sequence[TuningResult], profiled: Mapping[Problem, Profiled] | None = None
+) -> None:
+    """Each matmul, its winner, and the winner's time beside ATen's. Equal rows are counted.
+
+    `profiled` has what a profile says of each result, in the same order.
+    """
+    folded: dict[object, list[TuningResult]] = {}
+    for place, result in enumerate(results):
+        key = place if profiled else (*_cells(result.as_cached()).values(), result.reason)
+        folded.setdefault(key, []).append(result)
+    rows = [_cells(first) | {"count": str(1 + len(rest))} for first, *rest in folded.values()]
+    unit = _unit(any(result.simulated for result in results))
+    titles = {"winner_us": f"winner\n{unit}", "aten_us": f"ATen\n{unit}", "gain": "ATen ÷\nwinner"}
+    texts = ["op", "m×n×k", "dtype", "winner", "fused"]
+    numbers = ["count"] * (len(rows) < len(results)) + list(titles)
+    if profiled:
+        texts[3:], numbers[:0] = ["layout", "winner"], ["calls", "profile_us"]
+        titles["profile_us"] = f"profile\n{_unit(any(x.simulated for x in profiled.values()))}"
+        for row, (problem, calls) in zip(rows, profiled.items(), strict=True):
+            row["layout"] = layout_of(problem) + " NZ" * (problem.b_format is Format.FRACTAL_NZ)
+            row |= {"calls": str(calls.calls), "profile_us": microseconds(calls.time_us)}
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("#", justify="right")
-    for title in ("op", "m×n×k", "dtype", "winner", "fused"):
-        table.add_column(title, overflow="fold")
-    for title in (f"winner\n{unit}", f"ATen\n{unit}", "ATen ÷\nwinner"):
-        table.add_column(title, justify="right")
-    table.add_column("source")
-
+    for name in texts:
+        table.add_column(name, overflow="fold")
+    for name in numbers:
+        table.add_column(titles.get(name, name), justify="right", overflow="fold")
+    table.add_column("source", overflow="fold")
     reasons: dict[str, list[str]] = {}
-    for number, result in enumerate(results, 1):
-        time_us, aten_us = result.time_us, result.aten_time_us
-        table.add_row(
-            str(number),
-            result.op,
-            shape_of(result),
-            result.dtype,
-            escape(result.kernel),
-            result.fused,
-            *map(microseconds, (time_us, aten_us)),
-            f"{aten_us / time_us:.2f}" if time_us and aten_us else "-",
-            result.source,
-        )
+    for number, (row, (result, *_)) in enumerate(zip(rows, folded.values(), strict=True), 1):
+        table.add_row(str(number), *(escape(row[name]) for name in (*texts, *numbers, "source")))
         if result.reason:
             reasons.setdefault(result.reason, []).append(str(number))
     console = wide_console()
     console.print(table)
-    for reason, numbers in reasons.items():
-        console.print(f"ATen runs {', '.join(numbers)}: {reason}", markup=False)
+    for reason, places in reasons.items():
+        console.print(f"ATen runs {', '.join(places)}: {reason}", markup=False)
+
+
+def _unit(simulated: bool) -> str:
+    return "simulated µs" if simulated else "µs"
+
+
+def _cells(result: TuningResult) -> dict[str, str]:
+    time_us, aten_us = result.time_us, result.aten_time_us
+    return {
+        "op": result.op,
+        "m×n×k": shape_of(result),
+        "dtype": result.dtype,
+        "winner": result.kernel,
+        "fused": result.fused,
+        "winner_us": microseconds(time_us),
+        "aten_us": microseconds(aten_us),
+        "gain": f"{aten_us / time_us:.2f}" if time_us and aten_us else "-",
+        "source": result.source,
+    }
 
 
 class _StepHandler(logging.Handler):
-    def __init__(self, progress: Progress) -> None:
+    """On a terminal a step takes the place of the one before. In a log it has its own line."""
+
+    def __init__(self, progress: Progress, on_terminal: bool) -> None:
         super().__init__()
-        self._progress = progress
+        self._progress, self._on_terminal = progress, on_terminal
 
     def emit(self, record: logging.LogRecord) -> None:
         (task,) = self._progress.tasks
+        if self._on_terminal and record.levelno < logging.WARNING:
+            self._progress.update(task.id, step=record.getMessage())
+            return
         count = f"[{task.completed + 1:.0f}/{task.total:.0f}] " if task.total else ""
         text = count + record.getMessage()
         self._progress.console.print(text, markup=False, highlight=False, soft_wrap=True)
@@ -87,14 +123,26 @@ class _StepHandler(logging.Handler):
 def progress(
     activity: str, total: int | None = None, animated: bool = True
 ) -> Iterator[Callable[[], None]]:
-    """Shows `activity` and each step of the tuner on standard error. Yields a call to count one."""
-    console = Console(stderr=True)
-    animated = animated and console.is_terminal
-    counted = (BarColumn(), MofNCompleteColumn()) if total else ()
-    columns = SpinnerColumn(), TextColumn("{task.description}"), *counted, TimeElapsedColumn()
-    display = Progress(*columns, console=console, redirect_stdout=False)
-    task = display.add_task(escape(activity), total=total)
-    logger, handler = logging.getLogger("torch_npu_inductor"), _StepHandler(display)
+    """Shows `activity` and the tuner's steps on standard error. Yields a call to count one.
+
+    On a terminal that is one line, which is not redrawn unless it is `animated`.
+    """
+    console, on_terminal = Console(stderr=True), sys.stderr.isatty()
+    animated = animated and on_terminal and console.is_interactive
+    counted = (BarColumn(bar_width=12), MofNCompleteColumn()) if total else ()
+    display = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        *counted,
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[step]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        console=console,
+        redirect_stdout=False,
+        expand=True,
+        refresh_per_second=4,
+    )
+    task = display.add_task(activity, total=total, step="")
+    logger, handler = logging.getLogger("torch_npu_inductor"), _StepHandler(display, on_terminal)
     before = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -104,6 +152,7 @@ def progress(
     try:
         with display if animated else contextlib.nullcontext():
             yield lambda: display.advance(task)
+            display.update(task, step="")
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before[0])

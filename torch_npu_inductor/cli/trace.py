@@ -68,6 +68,7 @@ def trace(
     if len(sizes) != 3:
         raise BadSetting(f"The shape is {shape!r}. Give it as MxNxK, such as 4096x4096x1024.")
     fields = {"dtype": dtype, "layout": layout, "op": op, "batch": str(batch)}
+    chip = simulated_chip("trace", chip_name)  # Before the operators import torch.
     problem = problem_from_fields(dict(zip("mnk", sizes, strict=True)) | fields, shape)
     products = 1 if problem.grouped_along else problem.batch
     if products * problem.m * problem.n * problem.k > _MOST_MULTIPLY_ADDS:
@@ -79,7 +80,6 @@ def trace(
             f"{template.name} cannot be traced on {problem.op} in {problem.dtype.value}. "
             "Name an operator and a dtype that it takes."
         )
-    chip = simulated_chip("trace", chip_name)
     config = _choose(template, config_name, problem, chip)
     profile = _profile(config, problem, chip)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +12,7 @@ import typer
 import catlass_templates
 from catlass_templates import Problem
 from torch_npu_inductor.cli import options, workbench
+from torch_npu_inductor.cli.shapes import Listed
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.settings import Settings
@@ -29,7 +31,20 @@ Candidates = Annotated[
 ]
 Exhaustive = Annotated[bool, typer.Option("--exhaustive", help="Measure every kernel that fits.")]
 DTypeName = Annotated[
-    str, typer.Option("--dtype", help="float16, bfloat16 or float32, for shapes that name none.")
+    str, typer.Option("--dtype", help="float16, bfloat16, float32 or int8, if a shape names none.")
+]
+Layout = Annotated[
+    str,
+    typer.Option(
+        help="NN (default), NT, TN or TT, if a shape leaves it open. A linear layer is NT.",
+        show_default=False,
+    ),
+]
+BFormat = Annotated[
+    str, typer.Option(help="ND or FRACTAL_NZ: how the weight is stored, if a shape does not say.")
+]
+GroupList = Annotated[
+    str, typer.Option(help="ends or sizes: what a grouped matmul's group list holds.")
 ]
 TemplateFolders = Annotated[
     list[Path] | None,
@@ -63,6 +78,11 @@ def tuning(
 
             stack.enter_context(control.timing_only())
         yield tune
+
+
+def print_notes(listed: Listed) -> None:
+    for note in listed.notes:
+        print(f"note: {note}", file=sys.stderr)
 
 
 def prepare(settings: Settings, timing_only: bool, templates: Sequence[Path] | None) -> None:

@@ -132,7 +132,9 @@ def profiled_problems(
     for task, profiled in sorted(tasks.items(), key=lambda pair: -pair[1].total_us):
         try:
             reading = vendor_calls.read_call(task, assumed.layout)
-            reading.call.lists_sizes = assumed.lists_sizes and Role.GROUP_LIST in reading.call.extras
+            reading.call.lists_sizes = (
+                assumed.lists_sizes and Role.GROUP_LIST in reading.call.extras
+            )
             problem = _called(reading)
         except Unreadable as why:
             skipped.setdefault((task.type, str(why)), []).append(profiled)

@@ -34,7 +34,9 @@ DTYPES = {dtype.value: dtype for dtype in DType} | _spelled(
     (DType.INT8, "i8"),
     (DType.INT32, "i32"),
 )
-_TRUTHS = _spelled((True, "true yes y 1 1.0 是 wahr vrai"), (False, "false no n 0 0.0 否 falsch faux"))
+_TRUTHS = _spelled(
+    (True, "true yes y 1 1.0 是 wahr vrai"), (False, "false no n 0 0.0 否 falsch faux")
+)
 _FORMATS = _spelled((Format.ND, "nd"), (Format.FRACTAL_NZ, "fractal_nz nz"))
 _LISTS_SIZES = {"ends": False, "sizes": True}
 _NARROW_FLOAT = re.compile(r"(torch\.)?(float|fp)[48](?![0-9]).*", re.IGNORECASE)

@@ -69,7 +69,11 @@ def read_call(task: Task, layout: str | None) -> Reading:
         # The vendor widens a bias to float32 on its way to the kernel.
         roles[Role.BIAS] = roles[Role.BIAS]._replace(dtype=out.dtype)
     tokens = roles.get(Role.TOKEN_SCALE)
-    if kind != "grouped" and len(b.shape) == 2 and not (tokens and tokens.shape == out.shape[-2:-1]):
+    if (
+        kind != "grouped"
+        and len(b.shape) == 2
+        and not (tokens and tokens.shape == out.shape[-2:-1])
+    ):
         a, out = _rows_folded(a, out)
 
     # Of square operands, a matrix of floats is most often a linear layer's weight.

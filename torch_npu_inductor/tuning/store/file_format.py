@@ -165,6 +165,12 @@ def entry_of(section: Section, line: Line) -> Entry:
     )
 
 
+def problem_in(text: str) -> Problem:
+    """One that is spelled as in a file. Raises ValueError."""
+    msgspec.json.decode(text, type=_CheckedProblem)
+    return msgspec.json.decode(text, type=Problem)
+
+
 def entries_in(sections: Sections) -> Iterable[Entry]:
     for section, shelves in sections.items():
         for lines in shelves.values():
