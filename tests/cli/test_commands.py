@@ -3,7 +3,7 @@ import json
 import pytest
 from compiling import run_python
 
-from torch_npu_inductor import TuningResult
+from torch_npu_inductor import TuningResult, __version__
 
 
 def npu_inductor(*arguments, **options):
@@ -85,3 +85,14 @@ def test_bad_input_gets_one_line_and_no_traceback(arguments, environment, messag
     done = npu_inductor("tune", *arguments, check=False, **environment)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_the_version_and_a_bad_cell_do_not_wait_for_torch():
+    for arguments, said in (
+        (["--version"], f"npu-inductor {__version__}"),
+        (["tune", "8xbx8"], "'b'"),
+    ):
+        done = run_python("-Ximporttime", "-m", "torch_npu_inductor", *arguments, check=False)
+        assert said in done.stdout + done.stderr
+        assert " typer\n" in done.stderr
+        assert " torch\n" not in done.stderr

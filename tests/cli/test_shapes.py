@@ -1,7 +1,14 @@
+import dataclasses
+import json
+
 import pytest
 
 from catlass_templates import DType, Problem
-from torch_npu_inductor.cli.shapes import BadShapes, read_problems
+from catlass_templates.problem import Format
+from torch_npu_inductor.cli.shapes import BadShapes, read_listing, read_problems
+from torch_npu_inductor.ops import operators
+from torch_npu_inductor.ops.mm import Matmul
+from torch_npu_inductor.tuning.store.file_format import problem_fields
 
 CLEAN = "m,n,k,op,batch,dtype,layout\n4096,64,32,addmm,,bfloat16,NT\n8,16,24,,3,,\n"
 PROBLEMS = [
@@ -32,6 +39,13 @@ def test_a_shape_on_the_command_line(text):
         CLEAN.upper().replace(",", " , "),
         ("矩阵形状\n\n" + CLEAN.replace("\n", ",备注\n") + ",,,\n\n").encode("gbk"),
         CLEAN.replace("4096", '"4,096"').replace("64", "64.0").replace("bfloat16", "torch.bf16"),
+        CLEAN.replace(",", "\uff0c").replace("4", "\uff14").encode("gbk"),
+        ("Größen für Ü\n" + CLEAN.replace("4096", "4\xa0096")).encode("cp1252"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN + "Total,80,56\n",
+        (CLEAN + "合计,80,56\n").encode("gbk"),
+        CLEAN.replace("4096", "'4096").replace("addmm", "torch.ops.aten.addmm.default"),
+        pytest.param("\n" * (7 << 20) + CLEAN.replace("NT", "NT" + "\n" * (7 << 20)), id="gaps"),
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, content):
@@ -57,6 +71,14 @@ def test_a_file_as_people_save_it(tmp_path, content):
         pytest.param("m,n,k\n" + " " * (16 << 20), "over 16 MiB", id="many bytes"),
         ("m,n,k\n# a comment\n#REF!,2,3\n", "line 3: m is '#REF!'"),
         ("1,2,3\n", "no header"),
+        pytest.param("\n" * 15_000_000, "no header", id="empty lines"),
+        pytest.param("m,n,k" + "\r\n" * 2_000_000 + "1,2", "line 2000001: k", id="a far line"),
+        pytest.param("m,n,k\n" + "#\n" * 200_000, "over 100,000 lines", id="many comments"),
+        ("m,n,k,op\n1,2,3,conv\n", "line 2: op is 'conv'. Use one of .*addmm"),
+        ("m,n,k,op,bias\n1,2,3,addmm,no\n", "addmm takes a bias. Use mm"),
+        ("m,n,k,bias\n1,2,3,maybe\n", "True, False"),
+        ("m,n,k,dtype\n1,2,3,int64\n", "no operator takes int64"),
+        ("m,n,k,problem\n1,2,3,{}\n", "line 2: problem is damaged"),
         ("m,n,k\n", "no shapes"),
         (b"PK\x03\x04", "Save it as CSV"),
     ],
@@ -78,3 +100,62 @@ def test_the_dtype_option_fills_only_empty_cells(tmp_path):
 def test_a_bad_argument(text, message):
     with pytest.raises(BadShapes, match=message):
         read_problems(text)
+
+
+def test_the_columns_of_aiters_lists(tmp_path):
+    path = tmp_path / "gemm.csv"
+    path.write_text(
+        "cu_num,B,M,N,K,bias,q_dtype_w,outdtype,scaleAB\n"
+        "80,16,1,32,64,False,torch.bfloat16,torch.bfloat16,False\n"
+        "80,,1,32,64,True,torch.bfloat16,,False\n"
+        "80,,1,32,64,False,torch.float8_e4m3fnuz,,True\n"
+        "80,2,8,32,64,True,torch.int8,torch.float16,False\n"
+        "Total,18,11,128,256\n"
+    )
+    found = read_listing(str(path), layout="NT").problems()
+    batched, linear, int8 = found.problems
+    assert batched == Problem.dense(1, 32, 64, DType.BFLOAT16, "NT", "bmm", 16)
+    assert linear == Problem.dense(1, 32, 64, DType.BFLOAT16, "NT", "addmm")
+    assert (int8.op, int8.batch, int8.a.batch) == ("npu_quant_matmul", 2, 8 * 64)
+    assert int8.out_dtype is int8.bias_dtype is DType.FLOAT16 and int8.bias == (0, 0, 1)
+    assert found.notes == [
+        "Skipped the columns cu_num, scaleAB.",
+        "Skipped line 4: there are no kernels for torch.float8_e4m3fnuz.",
+        "Skipped line 6: totals.",
+    ]
+    assert "--layout NT" in read_listing(str(path)).notes[1]
+
+
+def test_the_layout_and_format_options_fill_only_empty_cells(tmp_path):
+    (tmp_path / "shapes.csv").write_text(CLEAN)
+    first, second = read_problems(str(tmp_path / "shapes.csv"), layout="tn", b_format="nz")
+    assert first == dataclasses.replace(PROBLEMS[0], b_format=Format.FRACTAL_NZ)
+    assert second.in_plain_formats() == Problem.dense(8, 16, 24, layout="TN", op="bmm", batch=3)
+    with pytest.raises(BadShapes, match="--layout: layout is 'N'"):
+        read_listing("1x2x3", layout="N")
+
+
+def test_a_new_operator_is_read_with_no_change_here(tmp_path, monkeypatch):
+    class Narrowing(Matmul):
+        def example(self, *sizes):
+            return dataclasses.replace(super().example(*sizes), out_dtype=DType.INT8)
+
+    monkeypatch.setitem(operators(), "mm.new", Narrowing("mm.new", *operators()["mm"].targets))
+    problems = read(tmp_path, "m,n,k,op,out_dtype\n1,2,3,,\n1,2,3,mm.new,\n1,2,3,,int8\n")
+    assert [problem.op for problem in problems] == ["mm", "mm.new", "mm.new"]
+
+
+@pytest.mark.parametrize("op, message", [("addmm", "addmm takes a bias"), ("conv", "op is 'conv'")])
+def test_an_entry_that_no_call_gives(tmp_path, op, message):
+    recorded = [problem_fields(Problem.dense(8, 16, 24)) | {"op": op}]
+    document = {"torch_npu_inductor_tuning_format": 2, "recorded": recorded, "tuned": []}
+    with pytest.raises(BadShapes, match=message):
+        read(tmp_path, json.dumps(document))
+
+
+def test_an_edited_row_of_results_is_not_read_as_its_old_problem(tmp_path):
+    exact = dataclasses.replace(Problem.dense(8, 16, 24, op="addmm"), alpha=2.0)
+    cell = json.dumps(problem_fields(exact)).replace('"', '""')
+    assert read(tmp_path, f'm,n,k,problem\n8,16,24,"{cell}"\n') == [exact]
+    with pytest.raises(BadShapes, match=r"unlike the other cells\. Empty that cell"):
+        read(tmp_path, f'm,n,k,problem\n9,16,24,"{cell}"\n')
