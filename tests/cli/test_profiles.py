@@ -200,7 +200,7 @@ def test_hf32_and_operands_that_the_vendor_has_converted(tmp_path):
 def test_a_matmul_that_cannot_be_tuned_is_named(tmp_path, row, note):
     found = listed(tmp_path, CALLS["linear"][0], row)
     assert len(found.problems) == len(found.notes) == 1 and note in found.notes[0]
-    with pytest.raises(BadShapes, match="has no shapes to tune. Skipped 1 call"):
+    with pytest.raises(BadShapes, match=r"has no shapes to tune\. Skipped 1 call"):
         listed(tmp_path, row)
 
 

@@ -1,5 +1,7 @@
 """The matmuls in a profiler's table: torch_npu's kernel_details.csv, or msprof's op_summary."""
 
+import functools
+import operator
 import re
 import statistics
 from dataclasses import dataclass, field
@@ -19,8 +21,7 @@ _OPERANDS = [
     for what in ("Shapes", "Data Types", "Formats")
 ]
 _HF32, _SOURCE = ("HF32 Eligible",), ("Time Source",)
-_MATMUL = re.compile("matmul|gemm", re.IGNORECASE)
-_OURS = re.compile("^catlass_|npu_inductor", re.IGNORECASE)  # A card shows the C++ symbol.
+_NUMBER = re.compile(r"\+?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _ABSENT = ("", "N/A")
 _NEEDS_SHAPES = (
     "Profile with record_shapes=True and profiler_level=ProfilerLevel.Level1, "
@@ -80,6 +81,7 @@ def read_tasks(table: Table, notes: list[str]) -> dict[Task, Profiled]:
     places = [*map(place, _OPERANDS), place(_HF32)]
     if missing := [_OPERANDS[at][0] for at in (0, 1, 3) if places[at] == len(header)]:
         raise BadShapes(f"{table.path} is a profile without {missing[0]}. {_NEEDS_SHAPES}")
+    cells_of = operator.itemgetter(*places)
     tasks: dict[Task, Profiled] = {}
     ours: dict[str, int] = {}
     shapeless = 0
@@ -88,10 +90,10 @@ def read_tasks(table: Table, notes: list[str]) -> dict[Task, Profiled]:
         name, kind = row[name_at].strip(), row[type_at].strip()
         if kind.upper() in _ABSENT:  # As at the lowest level of detail.
             kind = name.rpartition("_")[2]
-        if _OURS.search(name):
+        if name.startswith("catlass_") or "npu_inductor" in name:  # A card shows the C++ symbol.
             ours[name] = ours.get(name, 0) + 1
-        elif _MATMUL.search(kind):
-            task = Task(clean(kind), *(clean(row[at]).upper() for at in places))
+        elif "matmul" in kind.lower() or "gemm" in kind.lower():
+            task = _task(kind, *cells_of(row))
             if task.input_shapes in _ABSENT:
                 shapeless += 1
                 continue
@@ -110,18 +112,25 @@ def read_tasks(table: Table, notes: list[str]) -> dict[Task, Profiled]:
     return tasks
 
 
+@functools.lru_cache(4096)
+def _task(kind: str, *cells: str) -> Task:
+    return Task(clean(kind), *(clean(cell).upper() for cell in cells))
+
+
 def calls(count: int) -> str:
     return f"{count:,} call{'s' * (count != 1)}"
 
 
 def _microseconds(cell: str, table: Table, line: int) -> float:
+    if _NUMBER.fullmatch(cell):
+        return float(cell)
     text = re.sub("[ '\u2019]", "", clean(cell))
     # Spreadsheets that part cells with semicolons write a decimal comma.
     is_grouping = table.delimiter == "," and re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+", text)
     if text.rfind(",") > text.rfind(".") and not is_grouping:
         text = text.replace(".", "").replace(",", ".")
     text = text.replace(",", "")
-    if not re.fullmatch(r"\+?([0-9]{1,15}\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?", text):
+    if not _NUMBER.fullmatch(text):
         raise BadShapes(
             f"{table.where(line)}: the duration is {cell!r}. Give microseconds, or remove the row."
         )
