@@ -6,6 +6,7 @@ import pytest
 from catlass_templates import DType, Problem
 from catlass_templates.problem import Format
 from torch_npu_inductor.cli.shapes import BadShapes, read_listing, read_problems
+from torch_npu_inductor.errors import Error
 from torch_npu_inductor.ops import operators
 from torch_npu_inductor.ops.mm import Matmul
 from torch_npu_inductor.tuning.store.file_format import problem_fields
@@ -42,6 +43,8 @@ def test_a_shape_on_the_command_line(text):
         CLEAN.replace(",", "\uff0c").replace("4", "\uff14").encode("gbk"),
         ("Größen für Ü\n" + CLEAN.replace("4096", "4\xa0096")).encode("cp1252"),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("4096", "4.096000000000000000e+03"),
+        f"```csv\n{CLEAN}```\n",
         CLEAN + "Total,80,56\n",
         (CLEAN + "合计,80,56\n").encode("gbk"),
         CLEAN.replace("4096", "'4096").replace("addmm", "torch.ops.aten.addmm.default"),
@@ -71,6 +74,9 @@ def test_a_file_as_people_save_it(tmp_path, content):
         pytest.param("m,n,k\n" + " " * (16 << 20), "over 16 MiB", id="many bytes"),
         ("m,n,k\n# a comment\n#REF!,2,3\n", "line 3: m is '#REF!'"),
         ("1,2,3\n", "no header"),
+        ("m,n,k\n4.0965E+03,2,3\n", "m is '4.0965E"),
+        ('// tuned today\n{"torch_npu_inductor_tuning_format": 2}', "is damaged"),
+        ('{"torch_npu_inductor_tuning_format": "2"}', "format is '2'"),
         pytest.param("\n" * 15_000_000, "no header", id="empty lines"),
         pytest.param("m,n,k" + "\r\n" * 2_000_000 + "1,2", "line 2000001: k", id="a far line"),
         pytest.param("m,n,k\n" + "#\n" * 200_000, "over 100,000 lines", id="many comments"),
@@ -84,7 +90,7 @@ def test_a_file_as_people_save_it(tmp_path, content):
     ],
 )
 def test_a_bad_file_is_refused_with_the_place_and_the_fix(tmp_path, content, message):
-    with pytest.raises(BadShapes, match=message):
+    with pytest.raises(Error, match=message):
         read(tmp_path, content)
 
 
@@ -124,6 +130,13 @@ def test_the_columns_of_aiters_lists(tmp_path):
         "Skipped line 6: totals.",
     ]
     assert "--layout NT" in read_listing(str(path)).notes[1]
+
+
+def test_a_size_that_may_have_been_rounded_is_named(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m;n;k\n1,52E+05;4,096E+03;8\n")
+    found = read_listing(str(tmp_path / "shapes.csv")).problems()
+    assert found.problems == [Problem.dense(152_000, 4096, 8)]
+    assert found.notes == ["Took 1,52E+05 as exact, though a spreadsheet may have rounded."]
 
 
 def test_the_layout_and_format_options_fill_only_empty_cells(tmp_path):

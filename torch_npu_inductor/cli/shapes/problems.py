@@ -50,7 +50,9 @@ def _typed(shape: Shape, where: str) -> Problem:
         wanted = [shape.dtype.value] + ["with a batch"] * (shape.batch > 1)
         wanted += ["with a bias"] * bool(shape.bias)
         wanted += [f"to {shape.out_dtype.value}"] if shape.out_dtype else []
-        raise BadShapes(f"{where}: no operator takes {' '.join(wanted)}. Change or remove it.")
+        raise BadShapes(
+            f"{where}: no operator takes {' '.join(wanted)}. Change the row or --dtype."
+        )
     return usual
 
 

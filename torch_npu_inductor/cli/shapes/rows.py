@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import TypeVar
 
 from catlass_templates import DType, Problem
@@ -42,6 +43,7 @@ _LISTS_SIZES = {"ends": False, "sizes": True}
 _NARROW_FLOAT = re.compile(r"(torch\.)?(float|fp)[48](?![0-9]).*", re.IGNORECASE)
 # Spreadsheets group thousands, and pandas writes 4096.0.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,20}|[0-9]{1,3}(?:[, _'\u2019][0-9]{3})+)(?:[.,]0{1,2})?")
+_EXPONENT = re.compile(r"[0-9]([.,][0-9]{1,20})?[eE]\+?[0-9]{1,2}")
 _CELL_ERROR = re.compile(r"#N/A|#[A-Z0-9/]+[!?]|#{3,}")  # A spreadsheet's, not a comment.
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|[合总小]计|总和) ?:?", re.IGNORECASE)
 
@@ -81,6 +83,7 @@ def read_rows(table: Table, defaults: Mapping[str, str], notes: list[str]) -> li
     if _ONLY_AITERS & set(header) and "layout" not in places and not defaults.get("layout"):
         notes.append("The layout is taken as NN. AITER stores weights as n×k: that is --layout NT.")
     rows: list[Row] = []
+    rounded: list[str] = []
     left_out: dict[str, list[int]] = {}
     for line, cells in table.rows(_MOST_LINES):
         cells, where = list(map(clean, cells)), table.where(line)
@@ -102,6 +105,9 @@ def read_rows(table: Table, defaults: Mapping[str, str], notes: list[str]) -> li
             rows.append((where, _exact(given, where)))
         else:
             rows.append((where, shape_from_fields({**defaults, **given}, where)))
+            rounded += filter(_may_be_rounded, (given[name] for name in "mnk"))
+    if rounded:
+        notes.append(f"Took {some_of(rounded)} as exact, though a spreadsheet may have rounded.")
     for why, lines in left_out.items():
         notes.append(f"Skipped line{'s' * (len(lines) > 1)} {some_of(lines)}: {why}.")
     return rows
@@ -127,7 +133,17 @@ def _places(table: Table, notes: list[str]) -> dict[str, int]:
 
 
 def _is_blank(row: list[str]) -> bool:
-    return not any(row) or (row[0].startswith("#") and not _CELL_ERROR.fullmatch(row[0]))
+    return not any(row) or (row[0].startswith(("#", "```")) and not _CELL_ERROR.fullmatch(row[0]))
+
+
+def _with_exponent(text: str) -> Decimal | None:
+    return Decimal(text.replace(",", ".")) if _EXPONENT.fullmatch(text) else None
+
+
+def _may_be_rounded(text: str) -> bool:
+    """A spreadsheet saves 151936 as it shows it, which may be 1.52E+05."""
+    number = _with_exponent(text)
+    return number is not None and int(number.as_tuple().exponent) > 0
 
 
 def _dtype(text: str) -> DType | None:
@@ -137,8 +153,10 @@ def _dtype(text: str) -> DType | None:
 def shape_from_fields(row: Mapping[str, str], where: str) -> Shape:
     def size(column: str, default: str = "") -> int:
         text = row.get(column, "").strip() or default
-        number = _WHOLE_NUMBER.fullmatch(text)
+        number, exact = _WHOLE_NUMBER.fullmatch(text), _with_exponent(text)
         value = int(re.sub("[^0-9]", "", number[1])) if number else 0
+        if exact is not None and exact == int(exact):
+            value = int(exact)
         if not 1 <= value <= LARGEST_SIZE:
             raise BadShapes(
                 f"{where}: {column} is {repr(text) if text else 'missing'}. "

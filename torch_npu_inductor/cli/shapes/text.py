@@ -119,8 +119,8 @@ def _lines(content: bytes, encoding: str) -> Iterator[tuple[int, str]]:
     """The lines that have more than delimiters, numbered. A run of others is passed in one step."""
     text, number = io.TextIOWrapper(io.BytesIO(content), encoding, errors="replace"), 1
     while chunk := text.read(_CHUNK) + text.readline():
-        done = 0
-        while found := _CONTENT.search(chunk, done):
+        done, is_empty = 0, chunk.isspace()
+        while not is_empty and (found := _CONTENT.search(chunk, done)):
             start = chunk.rfind("\n", done, found.start()) + 1 or done
             number += chunk.count("\n", done, start)
             done = chunk.find("\n", start) + 1 or len(chunk)

@@ -82,7 +82,8 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 
 def is_tuning_file(content: bytes) -> bool:
     start = content[:4096]
-    return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
+    text = start.decode(json.detect_encoding(start), "ignore")
+    return text.lstrip().startswith("{") or f'"{_MARK}"' in text
 
 
 def shelf(problem: Any) -> int:
@@ -144,7 +145,8 @@ def _document(content: bytes, name: object) -> _Document:
 
 def _check_version(version: object, name: object) -> None:
     if type(version) is not int or version < 1:
-        raise BadTuningFile(f"{name} is not a tuning file: it has no {_MARK}. {_FIX}")
+        fault = f"it has no {_MARK}" if version is None else f"its {_MARK} is {version!r:.40}"
+        raise BadTuningFile(f"{name} is not a tuning file: {fault}. {_FIX}")
     if version > FORMAT:
         raise BadTuningFile(
             f"{name} has format {version}, and this release reads up to {FORMAT}. "
