@@ -5,13 +5,19 @@ import json
 
 import pytest
 import torch
+import torch_npu
+from compiling import ONLY_CATLASS, assert_matches, seeded
+from torch.nn.functional import linear
+from torch_npu import profiler
 from typer.testing import CliRunner
 
+import torch_npu_inductor
 from catlass_templates import DType, Problem
 from catlass_templates.problem import Format
 from torch_npu_inductor import TuningResult
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.cli.shapes import BadShapes, profiles, read_listing, read_problems
+from torch_npu_inductor.installation import is_simulated
 from torch_npu_inductor.ops import Operand, operators
 
 COLUMNS = "Input Shapes", "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types"
@@ -59,7 +65,8 @@ def asked_for(op, out, *args, nz=False, **kwargs):
 
 X, W, OUT = meta(8, 64), meta(40, 64), meta(8, 40)
 X8, W8, SCALE = meta(8, 64, dtype=I8), meta(64, 40, dtype=I8), meta(40, dtype=F32)
-GROUPED = {"group_list": meta(4, dtype=I64), "split_item": 2, "group_type": 0}
+ONE_OUTPUT = {"split_item": 2, "group_type": 0}
+GROUPED = {"group_list": meta(4, dtype=I64), **ONE_OUTPUT}
 QUANT, NONE = "QuantBatchMatmulV3", ";DT_UNDEFINED"
 CALLS = {
     "linear": (task("MatMulV3", "8,64;40,64", "8,40"), ("mm", OUT, X, W.T), {}),
@@ -238,3 +245,43 @@ def test_the_profiles_time_stands_beside_the_winners_and_the_results_read_back(t
     fields = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)[0]
     assert fields["profile"] == {"calls": 1, "time_us": 77.7, "total_us": 77.7, "simulated": False}
     assert TuningResult.from_dict(fields).n == 64
+
+
+def model(x, square, wide, bias, a8, w8, scale, tokens, experts, ends):
+    hidden = linear(linear(x, square).relu(), wide, bias)
+    int8 = torch_npu.npu_quant_matmul(a8, w8, scale, pertoken_scale=tokens, output_dtype=BF16)
+    grouped = torch_npu.npu_grouped_matmul([x[0]], [experts], group_list=ends, **ONE_OUTPUT)
+    return hidden @ hidden.mT, int8, grouped[0]
+
+
+def test_profile_then_tune_then_run_strictly(tmp_path):
+    floats = [seeded(*shape, dtype=BF16) for shape in ((2, 24, 64), (64, 64), (96, 64), (96,))]
+    int8s = [seeded(*shape).mul(9).to(I8) for shape in ((24, 64), (64, 96))]
+    scales = [seeded(length, dtype=F32) for length in (96, 24)]
+    experts = seeded(3, 64, 32, dtype=BF16), torch.tensor([5, 16, 24])
+    inputs, tuned = [x.npu() for x in (*floats, *int8s, *scales, *experts)], tmp_path / "tuned.json"
+
+    def profile(function, folder):
+        with profiler.profile(
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder)),
+            record_shapes=True,
+        ):
+            outputs = function(*inputs)
+        return outputs, str(*folder.glob("*/*/kernel_details.csv"))
+
+    expected, before = profile(model, tmp_path / "before")
+    done = CliRunner().invoke(app, ["tune", before, "-o", str(tuned), "--candidates=1"])
+    assert done.exit_code == 0 and done.stdout.count("simulated µs") == 3 * is_simulated()
+    first = len(torch_npu_inductor.report())
+    torch_npu_inductor.enable(mode="strict", tuning_file=tuned)
+    try:
+        compiled = torch.compile(model, options=ONLY_CATLASS)
+        for actual, wanted in zip(compiled(*inputs), expected, strict=True):
+            assert_matches(actual, wanted.cpu())
+        _, after = profile(compiled, tmp_path / "after")
+    finally:
+        torch_npu_inductor.disable()
+    results = torch_npu_inductor.report()[first:]
+    assert [(result.backend, result.source) for result in results] == [("catlass", "cached")] * 5
+    with pytest.raises(BadShapes, match=r"Skipped 5 calls of .*no shapes for CATLASS kernels"):
+        read_listing(after)
