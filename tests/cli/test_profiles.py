@@ -254,7 +254,7 @@ def model(x, square, wide, bias, a8, w8, scale, tokens, experts, ends):
     return hidden @ hidden.mT, int8, grouped[0]
 
 
-def test_profile_then_tune_then_run_strictly(tmp_path):
+def test_profile_then_tune_then_replay(tmp_path):
     floats = [seeded(*shape, dtype=BF16) for shape in ((2, 24, 64), (64, 64), (96, 64), (96,))]
     int8s = [seeded(*shape).mul(9).to(I8) for shape in ((24, 64), (64, 96))]
     scales = [seeded(length, dtype=F32) for length in (96, 24)]
@@ -273,7 +273,7 @@ def test_profile_then_tune_then_run_strictly(tmp_path):
     done = CliRunner().invoke(app, ["tune", before, "-o", str(tuned), "--candidates=1"])
     assert done.exit_code == 0 and done.stdout.count("simulated µs") == 3 * is_simulated()
     first = len(torch_npu_inductor.report())
-    torch_npu_inductor.enable(mode="strict", tuning_file=tuned)
+    torch_npu_inductor.enable(mode="replay", tuning_file=tuned)
     try:
         compiled = torch.compile(model, options=ONLY_CATLASS)
         for actual, wanted in zip(compiled(*inputs), expected, strict=True):
