@@ -60,8 +60,8 @@ def explain(
     tried, left_out = _tried(result), _left_out(problem, manager.chip, result)
     if as_json:
         verdicts = {"candidates": tried, "left_out": left_out}
-        listed = {name: [asdict(each) for each in group] for name, group in verdicts.items()}
-        print(json.dumps({"result": result.to_dict(), **listed}, indent=2))
+        lists = {name: [asdict(each) for each in group] for name, group in verdicts.items()}
+        print(json.dumps({"result": result.to_dict(), **lists}, indent=2))
         return
 
     unit = "simulated µs" if result.simulated else "µs"

@@ -25,6 +25,7 @@ _INPUTS: dict[str, list[Role | None]] = {
     "quant": [Role.SCALE, None, Role.BIAS, Role.TOKEN_SCALE],
     "grouped": [Role.BIAS, Role.SCALE, None, None, None, Role.GROUP_LIST, Role.TOKEN_SCALE],
 }
+_EXTRAS: tuple[Role, ...] = Role.GROUP_LIST, Role.SCALE, Role.TOKEN_SCALE  # In a problem's order.
 _SIZES = re.compile(r"[0-9]{1,10}(,[0-9]{1,10}){0,7}")
 
 
@@ -101,7 +102,7 @@ def read_call(task: Task, layout: str | None) -> Reading:
     if b.block and not was_all_fractal:
         right = dataclasses.replace(right, format=Format.FRACTAL_NZ)
     given = {role: _contiguous(x) for role, x in roles.items()}
-    extras = {x: given[x] for x in (Role.GROUP_LIST, Role.SCALE, Role.TOKEN_SCALE) if x in given}
+    extras = {role: given[role] for role in _EXTRAS if role in given}
     batch = given[Role.GROUP_LIST].shape[0] if kind == "grouped" else math.prod(out.shape[:-2])
     if max(batch, m, n, k) > LARGEST_SIZE:
         raise Unreadable(f"a size is over {LARGEST_SIZE}")
