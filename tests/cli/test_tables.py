@@ -5,11 +5,13 @@ import logging
 import sys
 
 import pytest
+from rich.console import Console
 
 from catlass_templates import Problem
 from torch_npu_inductor import TuningResult
 from torch_npu_inductor.cli import result_files, tables
 from torch_npu_inductor.cli.shapes import Listed
+from torch_npu_inductor.cli.shapes.profiles import Profiled
 
 RESULT = TuningResult("mm", 8, 16, 24, 1, "float16", "catlass", "tiles", True, 3.0)
 
@@ -23,6 +25,15 @@ def test_equal_rows_fold_into_a_count(capsys):
     assert "ATen runs 2: it is best" in capsys.readouterr().out
     tables.print_results([RESULT, left])
     assert "count" not in capsys.readouterr().out
+
+
+def test_a_narrow_terminal_breaks_no_number(capsys, monkeypatch):
+    monkeypatch.setattr(tables, "wide_console", lambda: Console(width=80))
+    long = dataclasses.replace(RESULT, m=151936, kernel="catlass_" * 6, time_us=12345.6)
+    tables.print_results([long], {Problem.dense(8, 8, 8): Profiled(2, True, [23456.7] * 280)})
+    words = capsys.readouterr().out.split()
+    assert {"151936×16×24", "280", "23456.7", "12345.6"} <= set(words)
+    assert words.count("simulated") == 3
 
 
 @pytest.mark.parametrize("on_terminal, lines", [(True, 2), (False, 32)])

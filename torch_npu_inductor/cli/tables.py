@@ -25,6 +25,7 @@ from torch_npu_inductor.cli.shapes.rows import layout_of
 from torch_npu_inductor.results import TuningResult
 
 _PIPED_WIDTH = 160
+_NARROW = 140
 
 
 def wide_console() -> Console:
@@ -65,19 +66,26 @@ def print_results(
             row["layout"] = layout_of(problem) + " NZ" * (problem.b_format is Format.FRACTAL_NZ)
             row |= {"calls": str(calls.calls), "profile_us": microseconds(calls.time_us)}
 
+    console = wide_console()
+    if console.width < _NARROW:  # The texts share a column, so that no number is broken.
+        titles = {name: title.replace(" µs", "\nµs") for name, title in titles.items()}
+        for row in rows:
+            matmul = " ".join(row[name] for name in texts if name != "winner" and row[name])
+            row["matmul and winner"] = f"{matmul}\n{row['winner']}"
+        texts = ["matmul and winner"]
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("#", justify="right")
+    table.add_column("#", justify="right", no_wrap=True)
     for name in texts:
         table.add_column(name, overflow="fold")
     for name in numbers:
-        table.add_column(titles.get(name, name), justify="right", overflow="fold")
-    table.add_column("source", overflow="fold")
+        table.add_column(titles.get(name, name), justify="right", no_wrap=True)
+    table.add_column("source", no_wrap=True)
     reasons: dict[str, list[str]] = {}
     for number, (row, (result, *_)) in enumerate(zip(rows, folded.values(), strict=True), 1):
         table.add_row(str(number), *(escape(row[name]) for name in (*texts, *numbers, "source")))
         if result.reason:
             reasons.setdefault(result.reason, []).append(str(number))
-    console = wide_console()
     console.print(table)
     for reason, places in reasons.items():
         console.print(f"ATen runs {', '.join(places)}: {reason}", markup=False)
