@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import io
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +82,11 @@ CALLS = {
         {},
     ),
     "a weight's gradient": (task("MatMulV2", "8,40;8,64", "40,64"), ("mm", W, OUT.T, X), {}),
+    "a router's float32 output": (
+        task("MatMulV2", "8,64;40,64", "8,40", out_dtype="FLOAT"),
+        ("mm.dtype", OUT.float(), X, W.T, F32),
+        {},
+    ),
     "one row": (task("MatMulV2", "1,64;40,64", "1,40"), ("mm", OUT[:1], X[:1], W.T), {}),
     "a padded weight in FRACTAL_NZ": (
         task("MatMulV2", "8,64;4,3,16,16", "8,40", formats="FORMAT_ND;FRACTAL_NZ"),
@@ -160,6 +166,7 @@ def test_each_matmul_comes_once_and_the_costliest_first(tmp_path, saving):
     rows = [task("MatMulV2", "8,64;40,64", "8,40", us=us) for us in (700, 100)]
     rows += [task("Add", "8;8", "8", us=9e3), task("MatMulV2", "9,64;40,64", "9,40", us=long)]
     rows += [task("MatMulV3", "8,64;40,64", "8,40", us=600)]
+    rows += [("triton_poi_fused_matmul_relu_0", *task("triton_poi_fused_matmul", "8", "8")[1:])]
     found = read_listing(saved(tmp_path, *rows, **saving)).problems()
     times = [(p.m, x.calls, x.time_us, x.total_us) for p, x in found.profiled.items()]
     assert times == [(8, 3, 600, 1400), (9, 1, 1200.5, 1200.5)]
@@ -200,6 +207,7 @@ def test_hf32_and_operands_that_the_vendor_has_converted(tmp_path):
         (task("MatMulV2", "-1,64;40,64", "-1,40"), "not lists of sizes"),
         (task("MatMulV2", "8,64;40,64", "8,40", "DOUBLE;DOUBLE"), "no kernels for double"),
         (task(QUANT, "8,64;64,40;40;40;;", "8,40", "INT8;INT8;FLOAT;FLOAT"), "such as an offset"),
+        (task(QUANT, "8,64;64,40", "8,40", "FLOAT8_E5M2;FLOAT8_E5M2"), "only a recording"),
         (task("GroupedMatmul", "8,64;4,64,40", "8,40"), "no group list"),
         (task("MatMulV2", "300000,8;8,300000", "300000,300000"), "over 64 GiB"),
     ],
@@ -222,8 +230,10 @@ def test_a_bad_profile_is_refused_with_the_fix(tmp_path, monkeypatch):
 
 
 def test_a_profile_may_be_larger_than_a_list_of_shapes(tmp_path):
-    row = ("x" * 800, *CALLS["linear"][0][1:])
-    (calls,) = listed(tmp_path, *[row] * 21_000).profiled.values()
+    path = Path(saved(tmp_path, ("x" * 800, *CALLS["linear"][0][1:])))
+    header, row = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(header + row * 21_000)
+    (calls,) = read_listing(str(path)).tasks.values()
     assert calls.calls == 21_000
 
 

@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it(tmp_path, content):
         ("m,n,k,op,bias\n1,2,3,addmm,no\n", "addmm takes a bias. Use mm"),
         ("m,n,k,bias\n1,2,3,maybe\n", "True, False"),
         ("m,n,k,dtype\n1,2,3,int64\n", "no operator takes int64"),
+        ("m,n,k,out_dtype\n1,2,3,bf16\n", "no operator takes float16 to bfloat16"),
         ("m,n,k,problem\n1,2,3,{}\n", "line 2: problem is damaged"),
         ("m,n,k\n", "no shapes"),
         (b"PK\x03\x04", "Save it as CSV"),
@@ -116,10 +117,12 @@ def test_the_columns_of_aiters_lists(tmp_path):
         "80,,1,32,64,True,torch.bfloat16,,False\n"
         "80,,1,32,64,False,torch.float8_e4m3fnuz,,True\n"
         "80,2,8,32,64,True,torch.int8,torch.float16,False\n"
+        "80,,1,32,64,False,torch.bfloat16,torch.float32,False\n"
         "Total,18,11,128,256\n"
     )
     found = read_listing(str(path), layout="NT").problems()
-    batched, linear, int8 = found.problems
+    batched, linear, int8, router = found.problems
+    assert (router.op, router.out_dtype) == ("mm.dtype", DType.FLOAT32)
     assert batched == Problem.dense(1, 32, 64, DType.BFLOAT16, "NT", "bmm", 16)
     assert linear == Problem.dense(1, 32, 64, DType.BFLOAT16, "NT", "addmm")
     assert (int8.op, int8.batch, int8.a.batch) == ("npu_quant_matmul", 2, 8 * 64)
@@ -127,7 +130,7 @@ def test_the_columns_of_aiters_lists(tmp_path):
     assert found.notes == [
         "Skipped the columns cu_num, scaleAB.",
         "Skipped line 4: there are no kernels for torch.float8_e4m3fnuz.",
-        "Skipped line 6: totals.",
+        "Skipped line 7: totals.",
     ]
     assert "--layout NT" in read_listing(str(path)).notes[1]
 

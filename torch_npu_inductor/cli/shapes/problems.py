@@ -90,11 +90,10 @@ def _example(operator: Operator, shape: Shape) -> Problem | str:
             change[name] = getattr(problem, name)._replace(batch=step)
     out_dtype = problem.out_dtype or dtype
     if shape.out_dtype not in (None, out_dtype):
-        # Only an operator that changes the dtype at all lets the caller choose among floats.
-        if not (problem.out_dtype and {out_dtype, shape.out_dtype} <= {*FLOAT_DTYPES}):
+        # A quantised product is scaled, and so may be rounded to any float.
+        if dtype in FLOAT_DTYPES or not {out_dtype, shape.out_dtype} <= {*FLOAT_DTYPES}:
             return f"{operator.name} does not give {shape.out_dtype and shape.out_dtype.value}"
-        out_dtype = shape.out_dtype or out_dtype
-        change["out_dtype"] = None if out_dtype is dtype else out_dtype
+        change["out_dtype"] = out_dtype = shape.out_dtype or out_dtype
     if shape.bias is False:
         change |= {"bias": None, "bias_dtype": None}
     elif shape.bias and problem.bias is None:

@@ -92,6 +92,8 @@ def read_tasks(table: Table, notes: list[str]) -> dict[Task, Profiled]:
             kind = name.rpartition("_")[2]
         if name.startswith("catlass_") or "npu_inductor" in name:  # A card shows the C++ symbol.
             ours[name] = ours.get(name, 0) + 1
+        elif name.startswith("triton_"):  # Those are named after the operators around them too.
+            continue
         elif "matmul" in kind.lower() or "gemm" in kind.lower():
             task = _task(kind, *cells_of(row))
             if task.input_shapes in _ABSENT:

@@ -65,6 +65,8 @@ def read_call(task: Task, layout: str | None) -> Reading:
     out, *more = _operands(task.output_shapes, task.output_dtypes or "-", task.output_formats, a)
     if not (a and b and out) or any(more) or min(len(x.shape) for x in (a, b, out)) < 2:
         raise Unreadable("its shapes are not those of two matrices and one product")
+    if a.dtype not in (*FLOAT_DTYPES, DType.INT8):
+        raise Unreadable(f"only a recording gives the problem of a matmul in {a.dtype.value}")
     roles = _roles(kind, others, a, out)
     if kind == "plain" and Role.BIAS in roles:
         # The vendor widens a bias to float32 on its way to the kernel.
