@@ -17,6 +17,7 @@ from linear_layers import Layer, layers
 from matplotlib.figure import Figure
 
 from catlass_templates import Chip, DType, KernelConfig, Problem, candidates, chip_named
+from catlass_templates.operands import is_transposed
 from torch_npu_inductor import installation
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import ascendc, control, runtime
@@ -96,18 +97,21 @@ def summary(shares: Sequence[float]) -> str:
 def report_limits(chip: Chip, best_us: dict[Layer, float]) -> None:
     results = [(layer.problem, time) for layer, time in best_us.items()]
     large = [
-        flop(p) / time / 1e6 / chip.peak_fp16_tflops
+        (p, flop(p) / time / 1e6 / chip.peak_fp16_tflops)
         for p, time in results
         if min(p.m, p.n, p.k) >= 3584
     ]
+    shares = [share for _, share in large]
+    transposed = [share for p, share in large if is_transposed(p.a, p.k)]
     decode = [
         traffic(p) / time / bytes_per_us(chip)
         for p, time in results
         if p.m <= 16 and 2 * p.n * p.k > 16e6
     ]
     print(f"{chip.name}, simulated, cold L2, launch included:")
-    print(f"  all sizes 3,584 or more: of the cube's peak, {summary(large)}", end="")
+    print(f"  all sizes 3,584 or more: of the cube's peak, {summary(shares)}", end="")
     print(f" (target {TARGETS[chip]:.0%})")
+    print(f"  those with a transposed a: {summary(transposed)} (target 90%)")
     print(f"  m up to 16, weights over 16 MB: of HBM's rate, {summary(decode)} (target 90%)")
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FRACTAL = 16
+MX_SCALE_DEPTH = 1024  # Of k, whose scales one load takes.
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ import numpy as np
 
 from catlass_templates.chips import ATLAS_A2, Chip
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
+from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
 from catlass_templates.problem import DType, Format, Problem, Role, Strides
 from catlass_templates.products import tiled_widths
-from catlass_templates.tiling import FRACTAL, Tiling
+from catlass_templates.tiling import FRACTAL, MX_SCALE_DEPTH, Tiling
 
 Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs.
 LINE_BYTES = 512
@@ -270,12 +271,22 @@ class _Counter:
             b_bytes=columns * depth * size,
             a=a,
             b=b,
-            bias=Copy(adds_bias(problem) * ~self.in_floats, 1, self.columns * size, converts=True),
+            bias=self._bias_or_scales(),
             store=Copy(1, requests, self.rows * self.columns * size_out),
             fills_l0c=8 * self.m * self.n > self.chip.arch.l0c_bytes,
             waste=(1 - short * narrow) * (self.turns > 1),
             uneven_waste=np.clip(1 - thinnest, 0, 1) / np.maximum(self.turns, 1),
         )
+
+    def _bias_or_scales(self) -> Copy:
+        """What a tile loads beside its two matrices."""
+        if self.problem.dtype not in FP8_DTYPES:
+            instructions = adds_bias(self.problem) * ~self.in_floats
+            return Copy(instructions, 1, self.columns * self.size, converts=True)
+        # A load for each matrix, with a request for each of its lines.
+        depth = np.maximum(MX_SCALE_DEPTH // self.k, 1) * self.k
+        lines = (self.rows + self.columns) / 2
+        return Copy(2 * _ceil(self.depth, depth), lines, lines * depth / 32, converts=True)
 
     def _loads(self, packs_a: Array, packs_b: Array) -> tuple[Copy, Copy]:
         problem, packed_b = self.problem, np.bool_(packs_b | self.b_in_fractals)

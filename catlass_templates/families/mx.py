@@ -13,14 +13,14 @@ from catlass_templates.families.quant_grouped_space import space
 from catlass_templates.operands import is_transposed
 from catlass_templates.problem import Extra, Format, Problem, Role, Strides
 from catlass_templates.template import KernelConfig, KernelSource, Template
-from catlass_templates.tiling import ceil_div
+from catlass_templates.tiling import MX_SCALE_DEPTH, ceil_div
 
 MX_MATMUL, GROUPED_MX_MATMUL = f"{QUANT_MATMUL}.mx", f"{GROUPED_MATMUL}.mx"
 PAIR_DEPTH = 64
 """Each 32 elements along k share a scale. A scale's strides count pairs, as memory holds them."""
 
 _TILE_STEP = 32
-_SCALE_DEPTH = 1024
+_LEAST_DEPTH = 256  # Shallower steps fetch each line of HBM in a burst, and then leave it idle.
 _LISTS_SIZES = 12  # Its place among the parameters.
 
 
@@ -67,7 +67,7 @@ class MxConfig(KernelConfig):
     def l1_bytes(self, problem: Problem, arch: Architecture) -> int:
         """As mx_scales.h lays it out."""
         tiling = self.tiling
-        depth = max(_SCALE_DEPTH // tiling.k, 1) * tiling.k
+        depth = max(MX_SCALE_DEPTH // tiling.k, 1) * tiling.k
         stage = (tiling.m + tiling.n) * depth // PAIR_DEPTH * 2 + 4 * tiling.n * bool(problem.bias)
         return tiling.l1_bytes(_bare(problem), arch) + tiling.stages * stage
 
@@ -98,8 +98,9 @@ class MxTemplate(Template):
     def configs(self, problem: Problem, chip: Chip) -> list[MxConfig]:
         fitting: dict[MatmulConfig, None] = {}
         for tiling in space(_timed(problem), chip):
-            # The scales may take the room of a stage.
-            for stages in range(tiling.stages, 1, -1) if tiling.l0_k >= PAIR_DEPTH else ():
+            if tiling.l0_k < PAIR_DEPTH or tiling.k < min(_LEAST_DEPTH, problem.k):
+                continue
+            for stages in range(tiling.stages, 1, -1):  # The scales may take the room of one.
                 shallower = replace(tiling, stages=stages)
                 if MxConfig(shallower).l1_bytes(problem, chip.arch) <= chip.arch.l1_bytes:
                     fitting[shallower] = None
