@@ -26,7 +26,7 @@ from torch_npu_inductor.device.formats import in_fractals
 from torch_npu_inductor.runtime import Binary, Launcher, Plan
 from torch_npu_inductor.toolchain import dispatch
 
-CALLS, ROUNDS, IMPORTS = 100, 41, 3
+CALLS, ROUNDS, IMPORTS = 200, 21, 3
 SIDE = 16
 
 # The package comes first, so it pays for the standard modules that torch would load anyway.
@@ -69,7 +69,7 @@ def eager_call(
 
 def passing_on_us(device: DeviceManager, x: torch.Tensor) -> float:
     """The simulator's matmuls are Python, so this overrides a C++ operator of two tensors."""
-    native, operator = dispatch.module(), torch.ops.aten.is_set_to.default
+    native, operator = dispatch.overrides(), torch.ops.aten.is_set_to.default
     vendor, call = torch.library.get_kernel(operator, "PrivateUse1"), partial(x.is_set_to, x)
 
     def to_vendor(keys: object, *args: torch.Tensor) -> object:
@@ -87,8 +87,16 @@ def passing_on_us(device: DeviceManager, x: torch.Tensor) -> float:
     return statistics.median(added() for _ in range(ROUNDS))
 
 
-def microseconds(call: Callable[[], object], device: DeviceManager) -> float:
+def microseconds(call: Callable[[], object], device: DeviceManager, busy: bool = False) -> float:
+    """With `busy`, the task queue's thread is at work throughout, so no launch has to wake it."""
     call()
+    if busy:
+        from torch_npu_inductor.simulator import control
+
+        with control.faults(queue_lag=True):
+            torch.zeros(1, device=device.device)
+        time.sleep(0.03)
+        call()
     start = time.thread_time()
     for _ in range(CALLS):
         call()
@@ -98,7 +106,7 @@ def microseconds(call: Callable[[], object], device: DeviceManager) -> float:
 
 
 def main() -> None:
-    device, one = DeviceManager("npu"), torch.ones(1, 1)
+    device, cpu_mm = DeviceManager("npu"), partial(torch.mm, torch.ones(1, 1), torch.ones(1, 1))
     x, w, bias = (torch.ones(*shape).half().npu() for shape in ((SIDE, SIDE),) * 2 + ((SIDE,),))
     torch_npu_inductor.enable(eager=True, mode="predict")
     calls = {
@@ -112,15 +120,20 @@ def main() -> None:
         "eager addmm": eager_call(torch.addmm, bias, x, w),
         "eager matmul, FRACTAL_NZ": eager_call(torch.matmul, x, in_fractals(w).T),
     }
-    print("Host time of a tuned launch (target: at most 1.5 times a 1×1 torch.mm on the CPU):")
+    calls["torch_npu allocating a result"] = partial(torch.empty_like, x)
+    states = [True, False] if device.simulated else [False]
+    print("Host time, and times a 1×1 torch.mm on the CPU (target for a launch: at most 1.5)")
+    print(f"  {'the queue is':32}", *(f"{'busy' if busy else 'idle':>14}" for busy in states))
     for name, call in calls.items():
-        rounds = [
-            (microseconds(call, device), microseconds(partial(torch.mm, one, one), device))
-            for _ in range(ROUNDS)
-        ]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(f"  {name:36} {ours:5.1f} µs against {theirs:3.1f} µs: {ours / theirs:4.1f} times")
-
+        cells = []
+        for busy in states:
+            rounds = [
+                (microseconds(call, device, busy), microseconds(cpu_mm, device))
+                for _ in range(ROUNDS)
+            ]
+            ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+            cells.append(f"{statistics.median(ours for ours, _ in rounds):5.1f} µs {ratio:4.1f}×")
+        print(f"  {name:32}", *cells)
     print(f"A call that goes on to the vendor: {passing_on_us(device, x):.2f} µs more (target: 1)")
 
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

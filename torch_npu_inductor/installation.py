@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -59,6 +60,16 @@ def cache_folder() -> Path:
     """Where the package's own libraries are built. Inductor's cache setting does not move it."""
     root = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     return Path(root) / "torch_npu_inductor"
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        raise SetupError(
+            f"Eager mode needs Python's headers, which are not in {folder}. "
+            "Install them (`apt install python3-dev`)."
+        )
+    return folder
 
 
 def package_path(distribution: str, relative: str) -> Path:

@@ -54,10 +54,10 @@ struct PackedLaunch {
     }
     const int64_t needed = prepare(packed.get());
     if (needed < 0) return false;
-    at::Tensor workspace;  // Once it is freed, only later work on this stream can get it.
+    c10::DataPtr workspace;  // Once it is freed, only later work on this stream can get it.
     if (needed > 0) {
-      workspace = Allocate({needed}, c10::kByte, tensors[0]->device());
-      put(workspace_offset, workspace.mutable_data_ptr());
+      workspace = c10::GetAllocator(c10::kPrivateUse1)->allocate(needed);
+      put(workspace_offset, workspace.get());
       put(workspace_offset + sizeof(void*), needed);
     }
     // Two pointers fit inside the std::function, which the queue runs once.

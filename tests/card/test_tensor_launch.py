@@ -12,7 +12,7 @@ from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.families.fused import FusedConfig
 from catlass_templates.problem import Extra
 from torch_npu_inductor.device import DeviceManager, DeviceMismatch
-from torch_npu_inductor.toolchain import Kernel, KernelRefused, LaunchError, arguments
+from torch_npu_inductor.toolchain import Kernel, KernelRefused, LaunchError, arguments, dispatch
 
 CONFIG = MatmulConfig(32, 32, 32, 32)
 PROBLEM = Problem.dense(40, 40, 40)
@@ -57,6 +57,19 @@ def test_extras_and_an_ignored_bias():
     a, out, addend = integers(40, 40), integers(40, 40), integers(40, 40, seed=1).float()
     run_packed(kernel_for(FusedConfig(CONFIG), problem), out, a, a, a[0] / 0, 1, 0, [addend])
     assert torch.equal(out.cpu(), a.cpu() @ a.cpu() + addend.cpu().half())
+
+
+def test_it_runs_where_the_launcher_cannot_be_built(monkeypatch):
+    loaded_already = kernel_for(dataclasses.replace(CONFIG, splits=2))
+    kernel, a, out = (
+        Kernel(loaded_already.source, loaded_already.chip),
+        integers(40, 40),
+        integers(40, 40),
+    )
+    monkeypatch.setattr(dispatch, "_modules", {})
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    kernel.run(out, a, a)
+    assert torch.equal(out.cpu(), a.cpu() @ a.cpu()) and dispatch._modules == {}
 
 
 def test_a_weight_in_fractals_is_not_read_as_a_plain_one():

@@ -8,6 +8,8 @@ from eager_mode import on_device, run_and_check
 
 import torch_npu_inductor
 from torch_npu_inductor.device.formats import in_fractals
+from torch_npu_inductor.eager.forms import forms
+from torch_npu_inductor.ops import operators
 
 X, W, BIAS = seeded(20, 48), seeded(40, 48), seeded(40)
 X3, W3, X4 = seeded(3, 5, 48), seeded(3, 48, 40), seeded(2, 6, 3, 48)
@@ -66,6 +68,13 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_kernel_runs(form):
     run_and_check(*FORMS[form]).assert_ran_catlass()
+
+
+def test_every_operator_of_the_registry_has_its_forms():
+    found = {(form.target, form.writes) for form in forms()}
+    targets = [target for each in operators().values() for target in each.targets]
+    assert {(target, None) for target in targets} <= found
+    assert {(torch.ops.aten.addmm.default, writes) for writes in ("out", "self")} <= found
 
 
 def test_operands_that_were_one_tensor_are_told_apart_later():

@@ -12,6 +12,7 @@ from torch._inductor import config
 
 from catlass_templates import Problem
 from torch_npu_inductor import disable, enable, report, settings
+from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.simulator import control
 from torch_npu_inductor.tuning.tuner import NotTuned, Tuner
 
@@ -37,6 +38,31 @@ def test_tuning_is_done_once_and_its_own_calls_are_not_seen():
     reported, before = len(report()), launches()
     Tuner(settings.current()).tune(Problem.dense(24, 8, 16), "npu")
     assert len(report()) == reported and count_of("aten::mm", launches() - before)
+
+
+@pytest.mark.simulator
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("slow, backend", [("catlass", "aten"), ("aten::addmm", "catlass")])
+def test_the_faster_one_runs_where_both_may(slow, backend):
+    with config.patch(max_autotune_gemm_backends="ATEN,CATLASS"), control.faults(slow=slow):
+        for function in torch.addmm, lambda c, a, b: c.clone().addmm_(a, b):
+            run = run_and_check(function, seeded(20, 40), X, W)
+            assert count_of("catlass", run.launched) == (backend == "catlass")
+    assert (report()[-1].backend, report()[-1].source) == (backend, "measured")
+
+
+def test_a_result_is_not_copied_into_place_for_an_unknown_gain():
+    with config.patch(max_autotune_gemm_backends="ATEN,CATLASS"):
+        run = run_and_check(lambda c, a, b: c.clone().addmm_(a, b), seeded(20, 40), X, W)
+    assert "to copy" in run.results[-1].reason and not count_of("catlass", run.launched)
+
+
+def test_without_a_compiler_enabling_it_names_the_fix(monkeypatch):
+    disable()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(SetupError, match=r"eager mode need.*set CXX"):
+        enable(eager=True)
+    assert not settings.current().eager
 
 
 def test_each_bucket_of_m_is_decided_once():

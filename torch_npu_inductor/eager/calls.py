@@ -105,7 +105,7 @@ def launch(
     packed = None
     try:
         packed = kernel.pack(*given, places=places, result=result)
-        if not dispatch.module().enqueue(packed, *reading.tensors, result):
+        if not dispatch.launches().enqueue(packed, *reading.tensors, result):
             raise kernel.refusal(*given)
     except toolchain.KernelRefused as refusal:
         launcher.note(refusal)

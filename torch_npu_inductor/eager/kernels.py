@@ -1,7 +1,7 @@
 """The Python kernel of each form. It serves a signature's first call, and answers for the rest."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ _COPY_LAUNCH_US = 2.0
 
 
 def install(winners: Winners, undo: contextlib.ExitStack) -> None:
-    native, installed = dispatch.module(), []
+    dispatch.launches()  # If it cannot be built, that is an error now.
+    native, installed = dispatch.overrides(), []
     for form in forms():
         name, _, overload_name = form.overload.name().partition(".")
         installed.append(native.new_override(name, overload_name))
@@ -69,7 +70,7 @@ class _FirstCall:
 
     def __init__(self, form: Form, winners: Winners) -> None:
         self.after_vendor: Callable[[], None] = lambda: None
-        self._form, self._winners, self._native = form, winners, dispatch.module()
+        self._form, self._winners, self._native = form, winners, dispatch.overrides()
         self._is_final = True
 
     def serve(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -105,7 +106,8 @@ class _FirstCall:
                 result.resize_(shape)
             fits = (result.shape, result.dtype, result.device) == (shape, like.dtype, device)
             is_reshaped = shape != like.shape or reading.call.folds_rows
-            if not fits or (is_reshaped and not result.is_contiguous()):
+            is_plain = result.is_contiguous() and format_of(result) is Format.ND
+            if not fits or (is_reshaped and not is_plain):
                 return self._to_vendor()
             out = result.view(like.shape) if is_reshaped else result
         found = calls.winner_of(reading, out, self._winners)
@@ -156,7 +158,7 @@ class _FirstCall:
             if reading is None or reading.like.shape != written.shape:
                 return self._to_vendor()
             found = calls.winner_of(reading, None, self._winners)
-            if not (found and self._is_ours(found[1]) and _pays_for_copy(found[1], written)):
+            if not (found and self._is_ours(found[1], copied=[written])):
                 return self._to_vendor()
         self._through_python()
         return written.copy_(target(*args, **kwargs))
@@ -165,7 +167,12 @@ class _FirstCall:
         product = as_product(a, b)
         reading = product and self._read(product.target, (product.a, product.b), {})
         found = calls.winner_of(reading, None, self._winners) if reading else None
-        return found is not None and self._is_ours(found[1])
+        if product is None or found is None:
+            return False
+        # The vendor too makes its operands contiguous, but it broadcasts them without a copy.
+        pairs = (product.a, a), (product.b, b)
+        grown = [x for x, y in pairs if x.numel() > y.numel() and x.data_ptr() != y.data_ptr()]
+        return self._is_ours(found[1], copied=grown)
 
     def _read(self, target: Any, args: Arguments, kwargs: dict[str, Any]) -> calls.Reading | None:
         try:
@@ -180,8 +187,12 @@ class _FirstCall:
         self.after_vendor = report
         return None
 
-    def _is_ours(self, winner: Winner) -> bool:
+    def _is_ours(self, winner: Winner, copied: Sequence[Tensor] = ()) -> bool:
+        """`copied` are what a kernel of ours needs copies of, and the vendor's does not."""
         self._is_final &= winner.is_final
+        if winner.kernel and copied and not _pays_for_copies(winner, copied):
+            self._winners.overrule(winner, "the winner gains less than it costs to copy for it")
+            return False
         return winner.kernel is not None
 
     def _to_vendor(self) -> None:
@@ -199,9 +210,9 @@ def _can_be_viewed(a: Tensor, b: Tensor) -> bool:
     return (format_of(a) is Format.ND or a.dim() == 2) and (is_whole or format_of(b) is Format.ND)
 
 
-def _pays_for_copy(winner: Winner, out: Tensor) -> bool:
+def _pays_for_copies(winner: Winner, copied: Sequence[Tensor]) -> bool:
     ours, vendors = winner.result.time_us, winner.result.aten_time_us
     if not winner.vendor_may_win or ours is None or vendors is None:
         return not winner.vendor_may_win
-    copy_us = _COPY_LAUNCH_US + 2 * out.nbytes / DeviceManager(out.device).chip.hbm_gb_s / 1e3
-    return ours + copy_us < vendors
+    bytes_per_us = DeviceManager(copied[0].device).chip.hbm_gb_s * 1e3
+    return ours + sum(_COPY_LAUNCH_US + 2 * x.nbytes / bytes_per_us for x in copied) < vendors

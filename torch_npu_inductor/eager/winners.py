@@ -5,6 +5,7 @@ import dataclasses
 import sys
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from catlass_templates import Problem
 from torch_npu_inductor import results, toolchain
 from torch_npu_inductor.compat.overrides import as_on_a_new_thread
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.runtime import Launcher, Plan
 from torch_npu_inductor.settings import Settings
@@ -30,6 +32,7 @@ class Winner:
     """`launcher` has the kernel, if that is one of ours. Unless it `is_final`, ask again."""
 
     result: TuningResult
+    vendor_name: str
     launcher: Launcher | None = None
     is_final: bool = True
     vendor_may_win: bool = True
@@ -71,6 +74,16 @@ class Winners:
         with self._lock:
             self._report(dataclasses.replace(result, m=self._bucket(result.m)), result)
 
+    def overrule(self, winner: Winner, reason: str) -> None:
+        """Reports a call that the vendor computes although its problem has another winner."""
+        result = winner.result
+        vendors: dict[str, Any] = {
+            "backend": "aten",
+            "kernel": winner.vendor_name,
+            "time_us": result.aten_time_us,
+        }
+        self.leave_to_vendor(dataclasses.replace(result, reason=reason, **vendors))
+
     def _bucket(self, m: int) -> int:
         return size_ranges.serving(self._settings.dynamic_m, m)
 
@@ -97,8 +110,10 @@ class Winners:
             plan = Plan(problem, manager.name, ((problem.m, decision.kernel.binary),))
             launcher = Launcher(plan, place)
         is_final = is_lasting or not manager.is_capturing()
-        winner = Winner(decision.result, launcher, is_final, offer.aten)
-        if is_lasting or launcher:
+        winner = Winner(
+            decision.result, operator_for(problem).vendor_name, launcher, is_final, offer.aten
+        )
+        if is_lasting or decision.result.source != "untuned":
             self._known[key] = winner
         return winner
 

@@ -24,31 +24,25 @@ from torch_npu_inductor.errors import SetupError
 # Given a call's tensors, floats and flags, it queues the launch that it has for them, if any.
 Launches = Callable[..., bool]
 
-_NAME = "npu_inductor_dispatch"
 _lock = threading.Lock()
-_module: Any = None
-_refused: native_build.CompileError | None = None
+_modules: dict[str, Any] = {}
+_refused: dict[str, native_build.CompileError] = {}
 
 
-def module() -> Any:
-    """Raises `SetupError` or `CompileError` if it cannot be built."""
-    global _module, _refused
-    with _lock:
-        if _refused:
-            raise _refused
-        if _module is None:
-            try:
-                _module = _load(native_build.build(_recipe(), installation.cache_folder()))
-            except native_build.CompileError as error:
-                _refused = error
-                raise
-        return _module
+def launches() -> Any:
+    """The module of launches.cpp. Raises `SetupError` or `CompileError` if it cannot be built."""
+    return _modules.get("launches") or _module("launches")
+
+
+def overrides() -> Any:
+    """The same for overrides.cpp."""
+    return _modules.get("overrides") or _module("overrides")
 
 
 def new_launches() -> Launches | None:
     """None on a machine that cannot build the module, such as one that only runs kept kernels."""
     try:
-        return module().new_launches()
+        return launches().new_launches()
     except SetupError:
         return None
     except native_build.CompileError as error:
@@ -59,7 +53,7 @@ def new_launches() -> Launches | None:
 @contextlib.contextmanager
 def vendor_only() -> Iterator[None]:
     """Inside it, this thread's operators pass eager mode by."""
-    loaded = _module
+    loaded = _modules.get("overrides")
     before = loaded and loaded.set_vendor_only(True)
     try:
         yield
@@ -68,21 +62,33 @@ def vendor_only() -> Iterator[None]:
             loaded.set_vendor_only(before)
 
 
-def check_setup() -> None:
-    native_build.host_compiler()
-    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        raise SetupError("Python's headers are missing. Install them (`apt install python3-dev`).")
+def _module(part: str) -> Any:
+    with _lock:
+        if part in _refused:
+            raise _refused[part]
+        if part not in _modules:
+            try:
+                loaded = _load(native_build.build(_recipe(part), installation.cache_folder()))
+            except native_build.CompileError as error:
+                _refused[part] = error
+                raise
+            with npu.real_tensor() as (tensor, address):
+                if part == "launches" and loaded.start(tensor) != address:
+                    raise SetupError(
+                        f"The tensors of torch {torch.__version__} are not known here."
+                    )
+            _modules[part] = loaded
+        return _modules[part]
 
 
-def _recipe() -> native_build.Recipe:
-    check_setup()
-    compiler = native_build.host_compiler()
+def _recipe(part: str) -> native_build.Recipe:
+    compiler, library = native_build.host_compiler(), f"npu_inductor_{part}.so"
     of_torch, of_npu = Path(torch.__file__).parent, npu.FOLDER
-    includes = of_torch / "include", *npu.INCLUDES, sysconfig.get_path("include")
+    includes = of_torch / "include", *npu.INCLUDES, installation.python_headers()
     command = [
         *(compiler, f"-std={npu.CPP_STANDARD}", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
         *(word for folder in includes for word in ("-isystem", str(folder))),
-        *("-shared", "module.cpp", "-o", f"{_NAME}.so"),
+        *("-shared", f"{part}.cpp", "-o", library),
         *(f"-L{package / 'lib'}" for package in (of_torch, of_npu)),
         *("-lc10", "-ltorch_cpu", "-ltorch_python", "-ltorch_npu"),
     ]
@@ -93,18 +99,14 @@ def _recipe() -> native_build.Recipe:
     }
     versions = [native_build.compiler_version(compiler), *npu.BUILDS]
     abi = str(sysconfig.get_config_var("SOABI"))
-    return native_build.Recipe("The launcher", f"{_NAME}.so", [[command]], files, [*versions, abi])
+    return native_build.Recipe("The launcher", library, [[command]], files, [*versions, abi])
 
 
 def _load(library: Path) -> Any:
-    loader = importlib.machinery.ExtensionFileLoader(_NAME, str(library))
-    spec = importlib.util.spec_from_loader(_NAME, loader)
+    loader = importlib.machinery.ExtensionFileLoader(library.stem, str(library))
+    spec = importlib.util.spec_from_loader(library.stem, loader)
     assert spec is not None
-    loaded = importlib.util.module_from_spec(spec)
-    with npu.real_tensor() as (tensor, address):
-        if loaded.start(tensor) != address:
-            raise SetupError(f"The tensors of torch {torch.__version__} are not known here.")
-    return loaded
+    return importlib.util.module_from_spec(spec)
 
 
 @functools.cache

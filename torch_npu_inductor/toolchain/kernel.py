@@ -122,7 +122,7 @@ class Kernel:
             size = self.workspace_bytes(*given)
             workspace = out.new_empty(size, dtype=torch.uint8) if size else None
             return self(out, a, b, bias, alpha, beta, workspace, extras)
-        native, packed = dispatch.module(), self.pack(*given)
+        native, packed = dispatch.launches(), self.pack(*given)
         if not native.enqueue(packed, *(x for x in (out, a, b, bias, *extras) if x is not None)):
             raise self.refusal(*given)
         native.remember(launches, packed, *values)
@@ -140,7 +140,7 @@ class Kernel:
         self._devices_used.add(out.get_device())
         tensors = zip(arguments.ADDRESS_OFFSETS, (out, a, b, bias, *extras), strict=False)
         offsets = tuple(offset for offset, tensor in tensors if tensor is not None)
-        return dispatch.module().pack(
+        return dispatch.launches().pack(
             *(ctypes.cast(entry, ctypes.c_void_p).value for entry in (self._prepare, self._launch)),
             *(self.name.encode(), call, offsets, tuple(places or range(len(offsets)))),
             *(arguments.WORKSPACE_OFFSET, out if result is None else result),

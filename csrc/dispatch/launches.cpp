@@ -1,18 +1,12 @@
-// The Python module behind toolchain/dispatch.py, which says what each function is for.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "dispatch/override.h"
-
-namespace torch {
-void translate_exception_to_python(const std::exception_ptr&);
-}
+// A Python module that packs launches, and repeats them for compiled graphs. It keeps clear of the
+// dispatcher's headers, which take three times as long to compile.
+#include "dispatch/packed_launch.h"
+#include "dispatch/python.h"
 
 namespace npu_inductor {
 namespace {
 
 using Launches = BySignature<SharedLaunch>;
-using Arguments = c10::ArrayRef<PyObject*>;
 
 PyTypeObject* tensor_type = nullptr;
 
@@ -24,18 +18,6 @@ struct TensorObject {
 
 const at::Tensor& Unwrap(PyObject* object) {
   return reinterpret_cast<TensorObject*>(object)->tensor;
-}
-
-template <class T>
-PyObject* Wrap(std::shared_ptr<T> value) {
-  return PyCapsule_New(new std::shared_ptr<T>(std::move(value)), nullptr, [](PyObject* capsule) {
-    delete static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, nullptr));
-  });
-}
-
-template <class T>
-const std::shared_ptr<T>& Held(PyObject* capsule) {
-  return *static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
 std::vector<int64_t> Integers(PyObject* tuple) {
@@ -66,22 +48,6 @@ bool EnqueueWithoutGil(const PackedLaunch& launch, const Tensors& tensors) {
       PyEval_SaveThread(), PyEval_RestoreThread);
   const OnDeviceOf guard(*tensors[0]);
   return launch.Enqueue(tensors);
-}
-
-template <PyObject* (*kFunction)(PyObject*, Arguments)>
-PyObject* Guarded(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    return kFunction(self, {arguments, static_cast<size_t>(count)});
-  } catch (...) {
-    torch::translate_exception_to_python(std::current_exception());
-    return nullptr;
-  }
-}
-
-template <PyObject* (*kFunction)(PyObject*, Arguments)>
-PyMethodDef Define(const char* name) {
-  const auto function = reinterpret_cast<void (*)()>(&Guarded<kFunction>);
-  return {name, reinterpret_cast<PyCFunction>(function), METH_FASTCALL, nullptr};
 }
 
 PyObject* Start(PyObject*, Arguments given) {
@@ -132,66 +98,17 @@ PyObject* Remember(PyObject*, Arguments given) {
   Py_RETURN_NONE;
 }
 
-PyObject* NewOverride(PyObject*, Arguments given) {
-  return Wrap(std::make_shared<Override>(c10::Dispatcher::singleton().findSchemaOrThrow(
-      PyUnicode_AsUTF8(given[0]), PyUnicode_AsUTF8(given[1]))));
-}
-
-PyObject* Register(PyObject*, Arguments given) {
-  Override::Register(Held<Override>(given[0]));
-  Py_RETURN_NONE;
-}
-
-PyObject* Unregister(PyObject*, Arguments given) {
-  Held<Override>(given[0])->Unregister();
-  Py_RETURN_NONE;
-}
-
-PyObject* Forget(PyObject*, Arguments given) {
-  Held<Override>(given[0])->Forget();
-  Py_RETURN_NONE;
-}
-
-PyObject* GiveAnswer(PyObject*, Arguments given) {
-  if (question == nullptr) Py_RETURN_NONE;  // Another override has called Python's kernel.
-  Answer answer{nullptr, given[1] == Py_True ? Answer::kPython : Answer::kVendor};
-  if (given[0] != Py_None) {
-    answer.launch = Held<const PackedLaunch>(given[0]);
-    for (size_t place : answer.launch->places) TORCH_INTERNAL_ASSERT(place <= question->tensors);
-  }
-  question->answer = std::move(answer);
-  Py_RETURN_NONE;
-}
-
-PyObject* WasAnswered(PyObject*, Arguments) {
-  return PyBool_FromLong(question && question->was_answered);
-}
-
-PyObject* SetVendorOnly(PyObject*, Arguments given) {
-  return PyBool_FromLong(std::exchange(vendor_only, given[0] == Py_True));
-}
-
 }  // namespace
 }  // namespace npu_inductor
 
-PyMODINIT_FUNC PyInit_npu_inductor_dispatch() {
+PyMODINIT_FUNC PyInit_npu_inductor_launches() {
   using namespace npu_inductor;
   static PyMethodDef functions[] = {
-      Define<Start>("start"),
-      Define<Pack>("pack"),
-      Define<Enqueue>("enqueue"),
-      Define<NewLaunches>("new_launches"),
-      Define<Remember>("remember"),
-      Define<NewOverride>("new_override"),
-      Define<Register>("register"),
-      Define<Unregister>("unregister"),
-      Define<Forget>("forget"),
-      Define<GiveAnswer>("answer"),
-      Define<WasAnswered>("was_answered"),
-      Define<SetVendorOnly>("set_vendor_only"),
-      {},
+      Define<Start>("start"),       Define<Pack>("pack"),
+      Define<Enqueue>("enqueue"),   Define<NewLaunches>("new_launches"),
+      Define<Remember>("remember"), {},
   };
-  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "npu_inductor_dispatch", nullptr, -1,
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "npu_inductor_launches", nullptr, -1,
                                functions};
   return PyModule_Create(&module);
 }
