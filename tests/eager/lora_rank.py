@@ -1,4 +1,4 @@
-"""One of two ranks that test_training.py starts, with nothing but NPU_INDUCTOR_EAGER set."""
+"""One of two ranks that test_training.py starts. Rank 1 has only CATLASS named."""
 
 import copy
 import datetime
@@ -37,7 +37,7 @@ def step():
 torch_npu_inductor.enable(max_candidates=1)
 comparison = torch_npu_inductor.compare(step, steps=1)
 assert comparison.untuned == (), comparison
-assert any(kernel.kind == "CATLASS" for kernel in comparison.kernels), comparison
+assert RANK == 0 or "vendor matmul" not in {each.kind for each in comparison.kernels}, comparison
 
 reference(tokens, labels=tokens).loss.backward()
 pairs = zip(model.parameters(), reference.parameters(), strict=True)

@@ -138,6 +138,18 @@ def test_int8_as_vllm_calls_it(rows):
     run_and_check(quantised, a, b, scale, reference=reference).assert_ran_catlass()
 
 
+def test_a_router_with_a_wider_output():
+    def router(x, w):
+        return torch.mm(x, w.T, out_dtype=torch.float32)
+
+    run_and_check(router, X, W, reference=lambda x, w: x.float() @ w.T.float()).assert_ran_catlass()
+
+
+def test_an_operator_that_the_vendor_lacks():
+    a, b = seeded(20, 64).mul(100).char(), seeded(64, 32).mul(100).char()
+    run_and_check(torch._int_mm, a, b).assert_ran_catlass()
+
+
 def test_experts_as_vllm_calls_them():
     def grouped(x, w, sizes):
         options = {"split_item": 2, "group_type": 0, "group_list_type": 1}

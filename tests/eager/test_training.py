@@ -10,7 +10,8 @@ SCRIPT = Path(__file__).with_name("lora_rank.py")
 @pytest.mark.two_devices
 def test_lora_with_checkpointing_on_two_ranks_leaves_nothing_untuned(tmp_path):
     def run(rank):
-        return run_python(SCRIPT, rank, tmp_path / "store", NPU_INDUCTOR_EAGER="1").stdout
+        only = {"TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS": "CATLASS"} if rank == "1" else {}
+        return run_python(SCRIPT, rank, tmp_path / "store", NPU_INDUCTOR_EAGER="1", **only).stdout
 
     with ThreadPoolExecutor() as pool:
         for printed in pool.map(run, "01"):
