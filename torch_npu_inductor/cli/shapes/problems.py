@@ -12,7 +12,7 @@ from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import Shape, some_of
 from torch_npu_inductor.cli.shapes.text import BadShapes
 from torch_npu_inductor.cli.shapes.vendor_calls import Reading, Unreadable
-from torch_npu_inductor.ops import Operator, operators
+from torch_npu_inductor.ops import Operator, operator_for, operators
 
 MOST_OPERAND_BYTES = 64 << 30
 MOST_PRODUCTS_LOG2 = 46
@@ -23,7 +23,9 @@ def problem_of(said: Shape | Problem, where: str) -> Problem:
     """Raises `BadShapes` unless an operator takes it and it is within the limits."""
     if isinstance(said, Shape):
         problem = _typed(said, where)
-    elif reason := _named(said.op, where, exactly=True).why_not(problem := said):
+    elif said.op not in operators():
+        raise _unknown(said.op, where)
+    elif reason := operator_for(said).why_not(problem := said):
         raise BadShapes(f"{where}: for {said.label}, {reason}. Mend that entry, or remove it.")
     if limit := _limit_passed(problem):
         sizes = f"{problem.m}x{problem.n}x{problem.k}"
@@ -31,15 +33,14 @@ def problem_of(said: Shape | Problem, where: str) -> Problem:
     return problem
 
 
-def _named(name: str, where: str, exactly: bool = False) -> Operator:
-    found = operators().get(name if exactly else _NAMESPACES.sub("", name.lower()))
-    if found is None:
-        raise BadShapes(f"{where}: op is {name!r}. Use one of {', '.join(operators())}.")
-    return found
+def _unknown(op: str, where: str) -> BadShapes:
+    return BadShapes(f"{where}: op is {op!r}. Use one of {', '.join(operators())}.")
 
 
 def _typed(shape: Shape, where: str) -> Problem:
-    named = _named(shape.op, where) if shape.op else None
+    named = operators().get(_NAMESPACES.sub("", shape.op.lower()))
+    if shape.op and named is None:
+        raise _unknown(shape.op, where)
     if named and isinstance(as_named := _example(named, shape), Problem):
         return as_named
     usual = next((problem for _, problem in _examples(shape)), None)
