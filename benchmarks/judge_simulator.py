@@ -3,7 +3,8 @@
     python benchmarks/judge_simulator.py CHECKOUT [--arch 3510] [--only PATTERN]
 
 Each sample is built and run as its README says, with every check on, and its own comparison says
-whether the values are right. That runs the checkout's code, and asc-devkit's needs cmake.
+whether the values are right. That runs the checkout's code. asc-devkit's samples need cmake and
+ml_dtypes, and CATLASS's need clang++.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Builds someone else's Ascend C program for the simulator. As a script, runs one that is built."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from samples import Sample, code_in
 
@@ -20,6 +22,7 @@ from torch_npu_inductor.simulator import ascendc, ascendc_syntax
 
 CHIPS = {2201: chip_named("Ascend910B1"), 3510: chip_named("Ascend950PR_9589")}
 _TIMEOUT_S = 3600
+_BEYOND = re.compile(r"AscendC::(MicroAPI|Reg|Mutex)\b")
 _STAND_INS = Path(__file__).resolve().parent / "cann_stand_ins"
 _NOT_FOR_A_HEADER = (
     "-include",
@@ -57,12 +60,34 @@ def _precompiled(arch: int, kind: str, level: str) -> tempfile.TemporaryDirector
     return folder
 
 
+def _clang() -> str:
+    if path := shutil.which("clang++"):
+        return path
+    raise SystemExit("CATLASS's kernels use C++ that g++ refuses. Put clang++ on the PATH.")
+
+
 @functools.cache
 def _launching(folder: Path) -> list[Path]:
     return [path for path in code_in(folder) if "<<<" in path.read_text()]
 
 
+@functools.cache
+def _beyond_the_simulator(folder: Path) -> list[Path]:
+    return [path for path in code_in(folder) if _BEYOND.search(path.read_text())]
+
+
 def build(sample: Sample, work: Path, level: str) -> Path:
+    """CATLASS's umbrella headers take in some that we cannot parse. Most examples use none."""
+    unparsed = [
+        path.relative_to(each) for each in sample.shared for path in _beyond_the_simulator(each)
+    ]
+    if unparsed:
+        with contextlib.suppress(native_build.CompileError):
+            return _build(sample, work / "lean", level, unparsed)
+    return _build(sample, work, level, [])
+
+
+def _build(sample: Sample, work: Path, level: str, left_out: list[Path]) -> Path:
     """Copies the sample into `work`, and turns its launches into calls as any compiler must."""
     own = shutil.copytree(sample.folder, work / "sample", ignore=shutil.ignore_patterns("figures"))
     kernels = kernel_text.kernels_in("\n".join(path.read_text() for path in code_in(own)))
@@ -76,15 +101,20 @@ def build(sample: Sample, work: Path, level: str) -> Path:
             copy = copies / path.relative_to(folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(ascendc_syntax.with_host_launches(text, cores, sample.cores))
+    for header in left_out:
+        (work / "shared" / header).parent.mkdir(parents=True, exist_ok=True)
+        (work / "shared" / header).write_text("")
     kinds = {(each or sample.cores).kind for each in [*cores.values()] or [None]}
     options = [f"-I{folder}" for folder in (own, work / "shared", *sample.shared)]
     options += [f"-D{definition}" for definition in sample.definitions]
     text = "".join(f'#include "{own / source}"\n' for source in sample.sources)
     kind = kinds.pop() if len(kinds) == 1 else "mixed"
-    if "clang" not in native_build.compiler_version(native_build.host_compiler()):
-        options.insert(0, f"-I{_precompiled(sample.arch, kind, level).name}")
     arch = CHIPS[sample.arch].arch
-    recipe = ascendc.kernel_recipe(sample.name, text, arch, kind, [*options, level, *flags()])
+    compiler = _clang() if sample.shared else native_build.host_compiler()
+    if "clang" not in native_build.compiler_version(compiler):
+        options.insert(0, f"-I{_precompiled(sample.arch, kind, level).name}")
+    with mock.patch.dict(os.environ, CXX=compiler):
+        recipe = ascendc.kernel_recipe(sample.name, text, arch, kind, [*options, level, *flags()])
     return native_build.build(recipe, work / "built")
 
 

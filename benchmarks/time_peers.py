@@ -4,7 +4,7 @@
 
 SHAPES is MxNxK or a file of them, as `npu-inductor tune` takes. All times are simulated, in fp16
 from a cold L2, and no values are computed: judge_simulator.py checks those. Our kernels were
-developed against this clock, and the peers' were not.
+developed against this clock, and the peers' were not. It needs clang++.
 """
 
 import argparse

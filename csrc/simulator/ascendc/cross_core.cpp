@@ -28,7 +28,8 @@ void RequireUsable(const Core& core, int mode, int64_t id) {
 void Deliver(Core& sender, Core& receiver, int counter, const Signal& signal) {
   auto& pending = receiver.inbox[counter];
   pending.push_back(signal);
-  if (pending.size() != kMostPending + 1) return;
+  // Huawei's samples count on the receiver keeping up, which only a card's timing can show.
+  if (pending.size() != kMostPending + 1 || sender.run_is_direct) return;
   sender.findings.push_back(
       {"flag",
        Format("cross-core flag %d can be set %d times before a wait takes it; it counts only to %d",

@@ -87,8 +87,8 @@ struct Core {
 
   // The cube moves whole fractals, and the reference's samples declare tensors without the padding.
   bool MayOverrun(Memory memory, Access::Mode mode) const {
-    return run_is_direct && (memory == Memory::kL0A || memory == Memory::kL0B ||
-                             (memory == Memory::kL1 && mode == Access::kRead));
+    return run_is_direct && memory != Memory::kUb && memory != Memory::kNone &&
+           (memory != Memory::kL1 || mode == Access::kRead);
   }
 
   // Puts the current instruction on a pipe. One that touches memory is started, before it does.

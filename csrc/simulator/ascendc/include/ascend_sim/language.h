@@ -63,6 +63,7 @@ constexpr int32_t MIX = 0, AIC = 1, AIV = 2;
 constexpr uint16_t ONE_BLK_SIZE = 32, ONE_REPEAT_BYTE_SIZE = 256, BLOCK_CUBE = 16;
 constexpr int32_t DEFAULT_BLK_NUM = 8, DEFAULT_BLK_STRIDE = 1, DEFAULT_C0_SIZE = 32, PAD_SIZE = 4;
 constexpr uint8_t DEFAULT_REPEAT_STRIDE = 8, MAX_REPEAT_TIMES = 255;
+constexpr uint32_t ONE_BLOCK_SIZE = 32;
 constexpr uint64_t MASK_PLACEHOLDER = 0;
 
 template <class T, class U>
