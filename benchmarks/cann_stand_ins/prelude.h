@@ -16,3 +16,6 @@
 
 #define aclFloat16ToFloat(bits) AscendSim::Binary16::Widen(bits)
 #define aclFloatToFloat16(value) AscendSim::Binary16::Narrow(value)
+
+// CANN's allocations are whole 32-byte blocks, and samples read to the end of the last one.
+#define aclrtMalloc(address, bytes, policy) aclrtMalloc(address, ((bytes) + 31) / 32 * 32, policy)
