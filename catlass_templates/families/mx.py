@@ -111,7 +111,7 @@ class MxTemplate(Template):
 
     def config_from(self, fields: dict[str, Any], problem: Problem, chip: Chip) -> MxConfig | None:
         tiling = MatmulConfig.from_dict(fields)
-        return tiling and MxConfig(tiling)
+        return MxConfig(tiling) if tiling else None
 
 
 @functools.lru_cache(maxsize=1)  # Each of hundreds of configs asks the same of one problem.

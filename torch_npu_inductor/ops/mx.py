@@ -84,10 +84,10 @@ class _MxOperator(Operator):
         a, b, result = (strides_of(x, x.strides) for x in (call.a, call.b, out))
         return Problem(
             *(self.name, m, n, k, call.a.element, a, b, result, groups),
-            bias=bias and Strides(0, 0, bias.strides[0]),
+            bias=Strides(0, 0, bias.strides[0]) if bias else None,
             extras=tuple(extra(*pair) for pair in call.extras.items()),
             out_dtype=out.element,
-            bias_dtype=bias and bias.element,
+            bias_dtype=bias.element if bias else None,
             grouped_along="m" if self.is_grouped else None,
             lists_sizes=call.lists_sizes,
         )

@@ -59,7 +59,7 @@ def _dense(call: VendorCall) -> Tensor:
     call.require(is_row, "the bias must be float32, of shape (n,)")
     out = a.new_empty(len(a), b.shape[1], dtype=dtype)
     kept, target = snapshot((a, b, of_a, of_b, bias)), Operand.of(out)
-    matmul = _timed(*out.shape, a.shape[1], 1)
+    matmul = _timed(len(a), b.shape[1], a.shape[1], 1)
 
     def body(run: tasks.Run) -> Any:
         if not run.timing_only:
