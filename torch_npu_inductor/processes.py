@@ -5,18 +5,24 @@ import contextvars
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str]
 # Once this is set, waits in its context raise `CancelledError`.
 cancelled: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("cancelled")
 
 _POLL_S = 0.01
+# Linux may give a new session a share of the processor of its own, whatever our niceness.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 # No signal to our process group reaches the command's. So if we die, the closing of its standard
 # input kills it.
 _TIED_TO_US = """exec 3<&0; (read _ <&3; kill -KILL 0) & watcher=$!
@@ -49,7 +55,7 @@ def run(commands: Sequence[Command], folder: Path, deadline: float) -> list[tupl
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                **_OWN_GROUP,
             )
             running.append(stack.enter_context(process))
             stack.callback(_kill, process)
