@@ -42,7 +42,8 @@ def test_every_family_passes(selftest):
     assert (done.exit_code, report["passed"], json.loads(done.stdout)) == (0, True, report)
     assert len(report["kernels"]) == len(selftest_cases.cases(chip_named(report["chip"])))
     for kernel in report["kernels"]:
-        assert min(kernel["time_us"], kernel["predicted_us"], kernel["aten_time_us"]) > 0
+        assert min(kernel["time_us"], kernel["predicted_us"]) > 0
+        assert "_int_mm" in kernel["problem"] or kernel["aten_time_us"] > 0  # The vendor has none.
     assert {"compiler", "patches"} <= {check["name"] for check in report["doctor"]}
 
 

@@ -51,6 +51,11 @@ def _common_options(
     pass
 
 
+# typer imports its converters at the first parse, which is too late for a caller that has dropped
+# its privileges since importing this.
+typer.main.get_command(app).make_context("npu-inductor", ["merge"])
+
+
 def main() -> None:
     try:
         app(prog_name="npu-inductor")

@@ -15,6 +15,7 @@ from catlass_templates.families.quant_grouped import (
     QuantGroupedConfig,
     dense_problem,
 )
+from catlass_templates.families.wide import INT_MM, WideConfig
 from catlass_templates.problem import FLOAT_DTYPES, Extra, Format, Output
 from catlass_templates.products import quantising, side_by_side, with_epilogue, with_weights
 
@@ -35,7 +36,7 @@ def cases(chip: Chip) -> list[Case]:
     # Only this one is chosen for speed. The others' tiles are chosen to reach their code.
     large = Problem.dense(2048, 2048, 2048)
     best = Case("first choice", large, MatmulTemplate().configs(large, chip)[0])
-    scaled = *_int8_and_grouped(), *_mx(chip)
+    scaled = *_int8_and_grouped(), *_mx(chip), *_wide()
     return [*_on_the_cube(chip), *_schedules(), *_fused(), *scaled, *_layers(), best]
 
 
@@ -160,4 +161,19 @@ def _layers() -> list[Case]:
     return [
         *(Case(name, problem, FusedConfig(_TILES)) for name, problem in floats.items()),
         *(Case(name, x, QuantGroupedConfig.of(_TILES, x)) for name, x in int8.items()),
+    ]
+
+
+def _wide() -> list[Case]:
+    def wide(op: str, problem: Problem, dtype: DType = DType.FLOAT32) -> Problem:
+        return replace(problem, op=op, out_dtype=dtype)
+
+    router = wide("mm.dtype", Problem.dense(72, 200, 4104))
+    scaled = wide("addmm.dtype", replace(Problem.dense(_M, _N, _K, op="addmm"), alpha=0.5))
+    integers = wide(INT_MM, Problem.dense(_M, _N, _K, DType.INT8), DType.INT32)
+    return [
+        Case("float32 output", wide("mm.dtype", Problem.dense(_M, _N, _K)), WideConfig(_TILES)),
+        Case("float32 output, scaled", scaled, WideConfig(_TILES)),
+        Case("float32 output, split-K", router, WideConfig(replace(_TILES, splits=8))),
+        Case("int32 output", integers, WideConfig(_TILES)),
     ]

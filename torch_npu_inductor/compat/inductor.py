@@ -66,7 +66,7 @@ def decompose_matmuls(module: torch.fx.GraphModule) -> None:
     if module.graph.find_nodes(op="call_function", target=aten.matmul.default):
         patterns = pattern_matcher.PatternMatcherPass()
         pattern = pattern_matcher.CallFunctionVarArgs(aten.matmul.default)
-        pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)  # type: ignore[arg-type]
+        pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)
         patterns.apply(module)
 
 
