@@ -208,3 +208,14 @@ def test_the_vendors_kernels_come_back(stop):
     run = run_and_check(torch.mm, X, W)
     assert run.results == [] and not count_of("catlass", run.launched)
     assert "torch_npu_inductor\n" not in torch._C._dispatch_dump("aten::mm")
+
+
+@pytest.mark.usefixtures("tuning")
+def test_tuning_leaves_the_peak_of_memory_as_it_was():
+    x, w = on_device(X), on_device(seeded(48, 24))
+    torch.npu.reset_peak_memory_stats()
+    torch.empty(8 << 20, dtype=torch.uint8, device="npu")
+    peak = torch.npu.max_memory_allocated()
+    x @ w
+    assert report()[-1].source == "measured"
+    assert peak <= torch.npu.max_memory_allocated() < peak + (2 << 20)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -133,8 +134,8 @@ class DeviceManager:
         """
         if not self.is_accelerator:
             return False
-        # Asking for the handle makes a backend that queues launches on the host hand them over.
-        _ = self.current_stream().native_handle  # type: ignore[attr-defined]
+        # Asking for the handle makes torch_npu hand over the launches that it has queued.
+        getattr(self._module.current_stream(self.device), "npu_stream", None)
         return bool(event.query())
 
     def is_capturing(self) -> bool:
@@ -142,7 +143,7 @@ class DeviceManager:
         if not self.is_accelerator:
             return False
         with self.guard():
-            return bool(torch.get_device_module(self.device).is_current_stream_capturing())
+            return bool(self._module.is_current_stream_capturing())
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a host tensor on this device, ordered on its current stream."""
@@ -153,20 +154,38 @@ class DeviceManager:
         """Hands the allocator's unused blocks back to the device."""
         if self.is_accelerator:
             with self.guard():
-                torch.accelerator.empty_cache()
+                self._module.empty_cache()
+
+    @contextlib.contextmanager
+    def keeping_peak(self) -> Iterator[None]:
+        """Leaves what is freed again inside it out of the allocator's peak.
+
+        vLLM gives its key-value cache the memory that the peak of a trial run leaves.
+        """
+        peak = self._module.max_memory_allocated(self.device) if self.is_accelerator else 0
+        yield
+        if not peak or self._module.max_memory_allocated(self.device) <= peak:
+            return
+        # A peak can only be reset to the present use, so use as much as before for a moment.
+        missing = max(peak - self.memory_allocated(), 0)
+        with contextlib.suppress(torch.OutOfMemoryError):  # Too high a peak is the safe one.
+            filler = torch.empty(missing, dtype=torch.uint8, device=self.device)
+            self._module.reset_peak_memory_stats(self.device)
+            del filler
+        self.empty_cache()
 
     def memory_allocated(self) -> int:
         """Bytes held by live tensors. torch keeps no such count for the CPU, which gives 0."""
-        return torch.accelerator.memory_allocated(self.device) if self.is_accelerator else 0
+        return self._module.memory_allocated(self.device) if self.is_accelerator else 0
 
     def memory_reserved(self) -> int:
         """Bytes held by the allocator, in use or not. 0 for the CPU."""
-        return torch.accelerator.memory_reserved(self.device) if self.is_accelerator else 0
+        return self._module.memory_reserved(self.device) if self.is_accelerator else 0
 
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
         if self.is_accelerator:
-            return torch.accelerator.get_memory_info(self.device)
+            return self._module.mem_get_info(self.device)
         page = os.sysconf("SC_PAGE_SIZE")
         return os.sysconf("SC_AVPHYS_PAGES") * page, os.sysconf("SC_PHYS_PAGES") * page
 
@@ -183,7 +202,7 @@ class DeviceManager:
         """
         chip = chip_named(self.name)
         with self.guard():  # NPU_DEVICE_LIMIT takes effect when a device is first made current.
-            limit = torch.get_device_module(self.device).get_device_limit(self.device.index)
+            limit = self._module.get_device_limit(self.device.index)
         cores = (
             self._properties().cube_core_num,
             limit["cube_core_num"],
@@ -202,5 +221,10 @@ class DeviceManager:
         """Whether times from this device must be labelled simulated."""
         return self.is_accelerator and installation.is_simulated()
 
+    @property
+    def _module(self) -> Any:
+        """`torch.npu`. Under torch_npu 2.10, `torch.accelerator` knows nothing of its memory."""
+        return torch.get_device_module(self.device)
+
     def _properties(self) -> Any:
-        return torch.get_device_module(self.device).get_device_properties(self.device)
+        return self._module.get_device_properties(self.device)

@@ -129,7 +129,8 @@ class Winners:
         if why_not:
             settings = dataclasses.replace(settings, mode="replay")
         tuner = Tuner.as_switched(settings)
-        decision = tuner.tune(problem, manager.device, offer)
+        with manager.keeping_peak():
+            decision = tuner.tune(problem, manager.device, offer)
         if settings.verbose and decision.result.source == "measured":
             _announce(problem, decision)
         if why_not and decision.result.source == "untuned":
