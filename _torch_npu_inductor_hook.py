@@ -14,9 +14,14 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_before: "dict[str, Callable[[], object]]" = {}
+_before: "dict[str, list[Callable[[], object]]]" = {}
 _after: "dict[str, list[Callable[[], object]]]" = {}
 _importing: "set[str]" = set()
+
+
+def before_import(module_name: str, callback: "Callable[[], object]") -> None:
+    """Calls `callback` whenever the module is about to be loaded."""
+    _before.setdefault(module_name, []).append(callback)
 
 
 def after_import(module_name: str, callback: "Callable[[], object]") -> None:
@@ -35,8 +40,8 @@ class _WatchedLoader:
         return getattr(self._loader, name)
 
     def create_module(self, spec: "ModuleSpec") -> "Any":
-        if spec.name in _before:
-            _before[spec.name]()
+        for callback in _before.get(spec.name, ()):
+            callback()
         return self._loader.create_module(spec)
 
     def exec_module(self, module: "ModuleType") -> None:
@@ -90,6 +95,6 @@ def _after_torch_npu() -> None:
 
 if "torch_npu" not in sys.modules:
     # The extension module is the first to need CANN, and by then torch is fully imported.
-    _before["torch_npu._C"] = _before_torch_npu_links
+    before_import("torch_npu._C", _before_torch_npu_links)
     after_import("torch_npu", _after_torch_npu)
 sys.meta_path.insert(0, _Finder)

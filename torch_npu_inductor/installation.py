@@ -18,6 +18,8 @@ _PACKAGE = Path(__file__).parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 SUPPORTED_RELEASE = "2.13"
+# On these, all but torch.compile works.
+EAGER_RELEASES = ("2.10", "2.11", "2.12")
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 CANN_PLACES = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
@@ -82,6 +84,11 @@ def package_path(distribution: str, relative: str) -> Path:
         ) from None
 
 
+def acl_headers() -> Path:
+    """CANN's declarations, in the one place where every release of torch_npu ships them."""
+    return package_path("torch-npu", "torch_npu/include/third_party/acl/inc")
+
+
 def installed_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
@@ -110,7 +117,18 @@ def version_problem(distribution: str) -> str | None:
         return gpu_build_problem() if distribution == "torch" else None
     found = f"{distribution} {version} is installed" if version else f"there is no {distribution}"
     wanted = f"{distribution} {SUPPORTED_RELEASE}"
+    if is_for_eager_only(distribution):
+        return (
+            f"To tune matmuls under torch.compile, torch-npu-inductor needs {wanted}, but {found}. "
+            f"{_fix(distribution)} Or stay on this release, and use eager mode: "
+            "enable(eager=True), or NPU_INDUCTOR_EAGER=1."
+        )
     return f"torch-npu-inductor needs {wanted}, but {found}. {_fix(distribution)}"
+
+
+def is_for_eager_only(distribution: str) -> bool:
+    version = installed_version(distribution) or ""
+    return ".".join(version.split(".")[:2]) in EAGER_RELEASES
 
 
 def _fix(distribution: str) -> str:

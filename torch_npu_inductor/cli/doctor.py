@@ -64,7 +64,8 @@ def findings() -> Iterator[Check]:
     yield _mask()
     yield _attempt("compiler", _compiler)
     yield _attempt("headers", _headers)
-    yield _attempt("patches", _patches)
+    if not installation.is_for_eager_only("torch-npu"):
+        yield _attempt("patches", _patches)
 
 
 def _attempt(name: str, describe: Callable[[], str]) -> Check:
@@ -77,7 +78,9 @@ def _attempt(name: str, describe: Callable[[], str]) -> Check:
 def _version(name: str) -> Check:
     version = installation.installed_version(name)
     if name.startswith("torch") and (problem := installation.version_problem(name)):
-        return Check(name, "error", problem)
+        return Check(name, "warning" if installation.is_for_eager_only(name) else "error", problem)
+    if version is None and name == "triton" and installation.is_for_eager_only("torch-npu"):
+        return Check(name, "ok", "not installed, and eager mode does not need it")
     if version is None:
         return Check(name, "error", f"It is not installed. Run `pip install {name}`.")
     return Check(name, "ok", version)

@@ -7,9 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch_npu
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense_in_some_order
-
-__all__ = ["is_dense_in_some_order"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Key = torch._C.DispatchKey
@@ -32,6 +29,10 @@ current_device = torch_npu._C._npu_getDevice
 drained_raw_stream = torch_npu._C._npu_getCurrentRawStream
 undrained_raw_stream = torch_npu._C._npu_getCurrentRawStreamNoWait
 when_device_starts = torch_npu.npu._lazy_call
+
+
+def is_dense_in_some_order(tensor: torch.Tensor) -> bool:
+    return bool(torch.ops.aten.is_non_overlapping_and_dense.default(tensor))
 
 
 def schema_of(overload: Any) -> Any:

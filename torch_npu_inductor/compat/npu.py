@@ -1,6 +1,7 @@
 """What a launch needs of torch_npu beyond its public interface."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,9 @@ matmul_settings = torch_npu.npu.matmul
 
 FOLDER = Path(torch_npu.__file__).parent
 INCLUDES = FOLDER / "include", FOLDER / "include/third_party/acl/inc"
+# conda's torch keeps its headers and libraries in the environment's own folders.
+_WHEEL = Path(torch.__file__).parent
+TORCH_FOLDERS = [_WHEEL] if (_WHEEL / "include/ATen").is_dir() else [_WHEEL, Path(sys.base_prefix)]
 CPP_STANDARD = "c++20" if torch.__version__ >= "2.12" else "c++17"
 BUILDS = [f"{each.__version__} {each.git_version}" for each in (torch.version, torch_npu.version)]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from _torch_npu_inductor_hook import after_import
+from _torch_npu_inductor_hook import after_import, before_import
 
 _CHANGES: dict[str, Callable[[Any], None]] = {}
 _interpreter = SimpleNamespace()
@@ -20,6 +20,10 @@ def install(math: Any, driver: type, load_kernels: Callable[[], Any]) -> None:
     _interpreter.math, _interpreter.driver, _interpreter.load_kernels = math, driver, load_kernels
     for name, change in _CHANGES.items():
         after_import(name, functools.partial(_apply, name, change))
+
+
+def before_inductor_loads(check: Callable[[], None]) -> None:
+    before_import("torch_npu._inductor", check)
 
 
 def grid_of(inductor_meta: dict[str, Any], config: Any, numels: list[str]) -> Any:

@@ -1,17 +1,24 @@
 """What torch_npu must do without on a machine without CANN. It imports no torch."""
 
+import functools
 import sys
 from typing import Any
 
 from _torch_npu_inductor_hook import after_import
 
-_REGISTRY = "torch_npu._init.registry.registry_manager"
+# Where torch_npu 2.13 and 2.10 define their check of CANN.
+_CHECKS = ("torch_npu._init.registry.registry_manager", "torch_npu.utils.npu_intercept")
 _ATB = "torch_npu.op_plugin.atb._atb_ops"
 
 
 def skip_package_check() -> None:
     """That check prints to stdout that CANN is missing."""
-    after_import(_REGISTRY, lambda: setattr(sys.modules[_REGISTRY], "_cann_package_check", bool))
+    for name in _CHECKS:
+        after_import(name, functools.partial(_drop_check, name))
+
+
+def _drop_check(module_name: str) -> None:
+    vars(sys.modules[module_name])["_cann_package_check"] = bool
 
 
 def replace_atb(kernels: dict[str, Any], missing: Any) -> None:

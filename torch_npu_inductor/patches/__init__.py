@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import torch
 
-from _torch_npu_inductor_hook import after_import
+from _torch_npu_inductor_hook import after_import, before_import
 from torch_npu_inductor import native_build, settings
 from torch_npu_inductor.device.masks import MaskWarning, cuda_mask_problem
 from torch_npu_inductor.installation import python_headers, version_problem
@@ -139,6 +139,13 @@ def _then_reapply(load_backend: Callable[[], None]) -> Callable[[], None]:
 def _watch_backend() -> None:
     # Importing torch_npu's backend initialises the device, so wait for torch.compile to do it.
     after_import(_BACKEND, _reapply)
+    before_import(_BACKEND, _warn_of_version)
+
+
+def _warn_of_version() -> None:
+    """torch_npu's own backend goes on working on a release that our patches do not fit."""
+    if _undo is not None and (problem := _version_problem()):
+        warnings.warn(problem, stacklevel=1)
 
 
 def _forget_compiled_code() -> None:

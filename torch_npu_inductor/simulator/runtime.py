@@ -106,7 +106,7 @@ def _recipe() -> native_build.Recipe:
     parts = [name for name in files if name.endswith(".cpp") and name != "unsupported.cpp"]
     files["all.cpp"] = "".join(f'#include "{name}"\n' for name in parts)
     # CANN's own declarations, which ship with torch_npu, check every signature.
-    headers = installation.package_path("torch_npu", "torch_npu/include")
+    headers = installation.acl_headers()
     compile_ = [compiler, "-std=c++17", "-O1", "-fPIC", "-Wall", "-isystem", str(headers), "-c"]
 
     def link(name: str, *inputs: str) -> list[str]:

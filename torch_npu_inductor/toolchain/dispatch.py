@@ -83,13 +83,13 @@ def _module(part: str) -> Any:
 
 def _recipe(part: str) -> native_build.Recipe:
     compiler, library = native_build.host_compiler(), f"npu_inductor_{part}.so"
-    of_torch, of_npu = Path(torch.__file__).parent, npu.FOLDER
-    includes = of_torch / "include", *npu.INCLUDES, installation.python_headers()
+    of_torch = [folder / "include" for folder in npu.TORCH_FOLDERS]
+    includes = *of_torch, *npu.INCLUDES, installation.python_headers()
     command = [
         *(compiler, f"-std={npu.CPP_STANDARD}", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
         *(word for folder in includes for word in ("-isystem", str(folder))),
         *("-shared", f"{part}.cpp", "-o", library),
-        *(f"-L{package / 'lib'}" for package in (of_torch, of_npu)),
+        *(f"-L{package / 'lib'}" for package in (*npu.TORCH_FOLDERS, npu.FOLDER)),
         *("-lc10", "-ltorch_cpu", "-ltorch_python", "-ltorch_npu"),
     ]
     # The sources are handed over as text, so that every copy of one version shares a build.

@@ -45,7 +45,7 @@ class HostCompiler:
 
 @functools.cache
 def _acl_headers() -> str:
-    return f"-I{installation.package_path('torch-npu', 'torch_npu/include')}"
+    return f"-I{installation.acl_headers()}"
 
 
 @functools.cache

@@ -55,6 +55,7 @@ _KEPT = frozenset(
     empty_strided is_pinned is_set_to new_empty_strided record_stream resize_ resize_as_
     scaled_dot_product_attention set_ squeeze unfold unsqueeze view view_as_complex view_as_real
     copy_memory_ get_npu_format get_storage_size npu_change_data_ptr npu_format_cast npu_reshape
+    save_npugraph_tensor
     """.split()  # noqa: SIM905
 )
 # torch builds these from an allocation and a fill.
@@ -86,7 +87,9 @@ def register_operators() -> None:
             else:
                 make = functools.partial(_host_kernel, name)
             for key in keys:
-                _libraries[space].impl(overload_name, _on_first_call(make), key)
+                _libraries[space].impl(
+                    overload_name, _on_first_call(make), key, allow_override=True
+                )
 
 
 def _device_operators() -> set[str]:
