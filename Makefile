@@ -3,16 +3,33 @@ TORCH := torch==2.13.0+cpu
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 READY := .venv/.installed
+VLLM := .venv-vllm
+OLD := .venv-torch210
+CONDA ?= micromamba
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test lint types bench format
+.PHONY: run test vllm test-vllm test-torch-2.10 lint types bench format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
 
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# vllm-ascend writes to the home folder and to the working one.
+vllm: $(VLLM)/.installed
+	mkdir -p $(VLLM)/home
+	export XDG_CACHE_HOME="$${XDG_CACHE_HOME:-$$HOME/.cache}"; cd $(VLLM)/home && \
+		HOME="$$PWD" VLLM_CACHE_ROOT="$$PWD/cache" ../bin/python ../../examples/vllm_generate.py
+
+VLLM_TESTS ?= tests/serving
+test-vllm: $(VLLM)/.installed
+	$(VLLM)/bin/python -m pytest $(VLLM_TESTS)
+
+test-torch-2.10: $(OLD)/.installed
+	$(OLD)/bin/python -m pytest tests/test_older_release.py tests/eager tests/tuning/test_tuning_file.py \
+		--ignore tests/eager/test_custom_operators.py --ignore tests/eager/test_training.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,4 +56,24 @@ $(READY): pyproject.toml setup.py torch_npu_inductor.pth
 	$(BIN)/pip install --quiet --no-deps '$(TORCH)' 2>/dev/null || \
 		$(BIN)/pip install --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
 	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+# vLLM needs other releases of transformers and numpy. All else, torch included, comes from .venv.
+# vllm-ascend expects vLLM built for no device, which is its wheel without the CUDA extensions.
+$(VLLM)/.installed: environments/vllm/requirements.txt environments/vllm/without-dependencies.txt | $(READY)
+	$(BIN)/python -m venv --clear $(VLLM)
+	$(BIN)/python environments/link.py $(VLLM)
+	$(VLLM)/bin/pip install --quiet --only-binary :all: -r environments/vllm/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-deps -r environments/vllm/without-dependencies.txt
+	find $(VLLM)/lib/*/site-packages/vllm -name '*.so' -delete
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include model.safetensors
+	touch $@
+
+# The releases that serving and training stacks pin. conda-forge has a CPU build of that torch.
+$(OLD)/.installed: environments/torch-2.10/requirements.txt setup.py torch_npu_inductor.pth
+	rm -rf $(OLD)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
+		python=3.11 pytorch-cpu=2.10 pip
+	$(OLD)/bin/pip install --quiet -r environments/torch-2.10/requirements.txt
+	$(OLD)/bin/pip install --quiet --no-deps torch-npu==2.10.0.post4 --editable .
 	touch $@

@@ -1,0 +1,73 @@
+"""Runs vLLM's engine in a new process, with or without tuned kernels."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+LIMITS = {
+    "max_model_len": 16,
+    "max_num_batched_tokens": 16,
+    "max_num_seqs": 2,
+    "gpu_memory_utilization": 0.02,
+    "skip_tokenizer_init": True,
+    # Otherwise vllm-ascend may stop irqbalance and move the host's interrupts.
+    "additional_config": {"enable_cpu_binding": False},
+}
+GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [2]}}
+# By default vllm-ascend compiles each block of a model before it captures it, which takes long.
+UNCOMPILED_GRAPHS = {
+    "compilation_config": {
+        "cudagraph_capture_sizes": [2],
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "mode": 0,
+    }
+}
+NO_GRAPHS = {"enforce_eager": True}
+NEW_TOKENS = 6
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
+
+
+@dataclass
+class Generated:
+    tokens: list  # For each prompt.
+    best_two: list  # For each prompt and step, the log probabilities of the likeliest tokens.
+    launched: dict
+    replays: int
+    cache_blocks: int
+    report: list
+
+
+def generate(model, prompts, tuned, **options):
+    with ProcessPoolExecutor(1, _PROCESSES) as pool:
+        return pool.submit(_generate, str(model), prompts, tuned, LIMITS | options).result()
+
+
+def _generate(model, prompts, tuned, options):
+    from unittest import mock
+
+    import torch
+    import vllm
+
+    import torch_npu_inductor
+    from torch_npu_inductor.simulator import control
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if tuned:
+        torch_npu_inductor.enable(eager=True, max_candidates=1)
+    llm = vllm.LLM(model, **options)
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=2)
+    graph, before = torch.npu.NPUGraph, control.counters()
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        requests = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
+    answers = [request.outputs[0] for request in requests]
+    return Generated(
+        [list(answer.token_ids) for answer in answers],
+        [[{t: p.logprob for t, p in step.items()} for step in a.logprobs] for a in answers],
+        (control.counters() - before).launches,
+        replay.call_count,
+        llm.llm_engine.vllm_config.cache_config.num_gpu_blocks,
+        torch_npu_inductor.report(),
+    )

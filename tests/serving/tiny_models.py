@@ -1,0 +1,58 @@
+"""Small Qwen3 models with seeded weights, saved as vLLM loads them."""
+
+import safetensors.torch
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+}
+
+
+def dense(folder):
+    return _saved(transformers.Qwen3Config(**SIZES), folder)
+
+
+def experts(folder):
+    routing = {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    return _saved(
+        transformers.Qwen3MoeConfig(**SIZES, **routing, moe_intermediate_size=128), folder
+    )
+
+
+def w8a8(folder):
+    """int8 weights with a scale for each channel, and activations quantised for each token."""
+    model = dense(folder)
+    weights = model.state_dict()
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        scale = weights[f"{name}_scale"] = weights[name].abs().amax(1, keepdim=True) / 127
+        weights[name] = (weights[name].float() / scale).round().clamp(-127, 127).to(torch.int8)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    int8 = {"type": "int", "num_bits": 8, "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    model.config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": scheme},
+    }
+    model.config.save_pretrained(folder)
+
+
+def _saved(config, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    model.save_pretrained(folder)
+    return model
