@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 
 from catlass_templates.chips import Chip
+from catlass_templates.cost.counts import Array
 from catlass_templates.cost.model import rates_of, times_us
 from catlass_templates.cost.rates import Rates
-from catlass_templates.cost.work import Array, count
+from catlass_templates.cost.work import count
 from catlass_templates.problem import Problem
 from catlass_templates.tiling import Tiling
 

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from catlass_templates.chips import Chip
+from catlass_templates.cost.counts import Array, Copy, VectorWork, Work
 from catlass_templates.cost.fit import FITTED
 from catlass_templates.cost.rates import LEAST_STORE, PUBLISHED, VECTOR_LANES, Rates
-from catlass_templates.cost.work import Array, Copy, VectorWork, Work, count
+from catlass_templates.cost.work import count
 from catlass_templates.problem import Problem
 from catlass_templates.template import KernelConfig
 from catlass_templates.tiling import Tiling
 
-AnyTiling = TypeVar("AnyTiling", bound=Tiling)
 _BARRIER_CYCLES = 900  # From the last partial sum's store to the first load's data, and back out.
 _LEAD_SLOWDOWN = 1.2  # Of loads that miss L2 while the vector cores take their share of HBM.
 
@@ -27,13 +26,6 @@ def tiling_of(config: KernelConfig) -> Tiling | None:
 
 def predict_us(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Array:
     return times_us(count(tilings, problem, chip), chip, rates_of(chip))
-
-
-def ranked(tilings: Sequence[AnyTiling], problem: Problem, chip: Chip) -> list[AnyTiling]:
-    """Fastest first. `problem` is the whole of it, with any epilogue, scales or groups."""
-    if not tilings:
-        return []
-    return [tilings[i] for i in predict_us(tilings, problem, chip).argsort(kind="stable").tolist()]
 
 
 def rates_of(chip: Chip) -> Rates:

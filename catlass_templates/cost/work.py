@@ -1,13 +1,23 @@
-"""Counts what the kernels in csrc/kernels do for a problem. Each array runs over the configs."""
+"""Counts what the kernels in csrc/kernels do for a problem."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from catlass_templates.chips import ATLAS_A2, Chip
+from catlass_templates.cost.counts import (
+    Adding,
+    Array,
+    Burst,
+    Copy,
+    Lead,
+    Tile,
+    VectorWork,
+    Waves,
+    Work,
+)
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
@@ -17,7 +27,6 @@ from catlass_templates.problem import DType, Format, Problem, Role, Strides
 from catlass_templates.products import tiled_widths
 from catlass_templates.tiling import FRACTAL, MX_SCALE_DEPTH, Tiling
 
-Array: TypeAlias = Any  # Of numpy, or a number that is the same for all configs.
 LINE_BYTES = 512
 _STRIDE_LIMIT = 65536  # From here on, a load takes an instruction for each row.
 _PANEL_BYTES = 32
@@ -30,98 +39,6 @@ _FIELDS = attrgetter(
     *("m", "n", "k", "l0_k", "stages", "group", "splits"),
     *("stream", "a_slots", "b_slots", "matrices", "stagger", "on_cube", "cores", "lead"),
 )
-
-
-class Copy(NamedTuple):
-    """Instructions between global memory and a cube core, and what each one moves."""
-
-    instructions: Array
-    requests: Array
-    bytes: Array
-    converts: Array = 0  # From rows to fractals.
-
-
-class Tile(NamedTuple):
-    """A whole tile, on one core. `a` and `b` are one step's loads."""
-
-    steps: Array
-    stages: Array
-    first_step: Array  # As a share of the first wave.
-    last_step: Array
-    slices: Array
-    products: Array  # In the time of 16-bit ones.
-    a_bytes: Array
-    b_bytes: Array
-    a: Copy
-    b: Copy
-    bias: Copy
-    store: Copy
-    fills_l0c: Array
-    waste: Array  # By how much the mean tile is smaller.
-    uneven_waste: Array  # What one ragged tile saves of a core's work.
-
-
-class Burst(NamedTuple):
-    """Staggered cores fetch these bytes from HBM in only this share of their steps."""
-
-    bytes: Array
-    share: Array
-
-
-class Waves(NamedTuple):
-    """Rows for the first wave, the rest of the first band, the other full waves, and the last."""
-
-    is_later: Array
-    turns: Array  # Tiles on the busiest core.
-    a_share: Array  # Of the tiles, those that load it.
-    b_share: Array
-    missed_lines: Array  # That a core waits for, whether it or another fetches them.
-    l2_bytes: Array
-    hbm_bytes: Array
-    a_burst: Burst
-    b_burst: Burst
-
-
-class VectorWork(NamedTuple):
-    """Of the busiest vector core, but `hbm_bytes` is of all."""
-
-    chunks: Array
-    reads: Array
-    read_bytes: Array
-    operations: Array
-    written_bytes: Array
-    hbm_bytes: Array = 0
-
-
-class Adding(NamedTuple):
-    """The rows of partial sums that the busiest cube core adds up, and the work for each."""
-
-    rows: Array
-    products: Array
-    b_bytes: Array
-    load_requests: Array
-
-
-class Lead(NamedTuple):
-    """The steps that a core takes on the originals while they are repacked, and one's loads."""
-
-    steps: Array
-    a: Copy
-    b: Copy
-
-
-class Work(NamedTuple):
-    launches: Array
-    started: Array  # Cube cores, over all the launches.
-    mixed: Array  # Whether the launches start vector cores too.
-    tile: Tile
-    waves: Waves
-    last_bytes: Array  # That the last wave writes.
-    finish: VectorWork  # For each tile.
-    repack: VectorWork
-    reduce: VectorWork
-    adding: Adding
-    lead: Lead
 
 
 def count(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Work:

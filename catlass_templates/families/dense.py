@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from catlass_templates.chips import Architecture, Chip
-from catlass_templates.cost.model import predict_us
+from catlass_templates.cost import predicted_us
 from catlass_templates.operands import (
     ROW_STRIDE_LIMIT,
     adds_bias,
@@ -117,7 +117,7 @@ class MatmulConfig(Tiling, KernelConfig):
         )
 
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
-        return float(predict_us([self], problem, chip)[0])
+        return predicted_us([self], problem, chip)[0]
 
     def to_dict(self) -> dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))

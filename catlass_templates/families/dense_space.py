@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from catlass_templates.chips import ATLAS_A2, Chip
-from catlass_templates.cost.model import ranked
+from catlass_templates.cost import ranked
 from catlass_templates.families.dense import (
     MAX_LEAD,
     MAX_MATRICES,

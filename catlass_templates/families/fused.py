@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost.model import ranked
+from catlass_templates.cost import ranked
 from catlass_templates.epilogue_steps import FIRST_CONSTANT, Program, out_dtype, simplified
 from catlass_templates.epilogue_tree import PRODUCT
 from catlass_templates.families.dense import MatmulConfig

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from catlass_templates.chips import ASCEND_950, Architecture, Chip
-from catlass_templates.cost.model import ranked
+from catlass_templates.cost import ranked
 from catlass_templates.dtypes import FLOAT_DTYPES, FP8_DTYPES, DType
 from catlass_templates.families.dense import MatmulConfig
 from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost.model import ranked
+from catlass_templates.cost import ranked
 from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
 from catlass_templates.families.dense_space import fewer_cores, with_residents
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step

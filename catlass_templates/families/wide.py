@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from catlass_templates.chips import Chip
-from catlass_templates.cost.model import ranked
+from catlass_templates.cost import ranked
 from catlass_templates.families import dense_space, quant_grouped_space
 from catlass_templates.families.dense import MatmulConfig
 from catlass_templates.families.quant_grouped import tile_step
