@@ -4,6 +4,8 @@ import json
 import pytest
 import torch
 import torch_npu
+import triton
+import triton.language as tl
 from torch_npu import profiler
 
 from catlass_templates import DType, MatmulConfig, Problem
@@ -84,6 +86,17 @@ def test_our_kernels_show_by_name_with_the_clocks_time_in_the_table_and_the_trac
     events = json.loads((tmp_path / "trace.json").read_text())
     assert [e["name"] for e in events if e["ph"] == "X"] == [row["Name"] for row in rows]
     assert "simulated" in events[0]["args"]["name"]
+
+
+@triton.jit
+def matmul(x):
+    tl.store(x, tl.load(x) * 2)
+
+
+def test_a_triton_kernel_is_not_taken_for_the_operator_of_its_name(tmp_path):
+    x = ones(1)
+    [row] = profiled(lambda: matmul[(1,)](x), tmp_path)
+    assert operands(row) == ("matmul", '"1"', "FLOAT16", "ND", "N/A")
 
 
 def test_a_graph_captured_earlier_shows_its_operands_and_the_gaps(tmp_path):

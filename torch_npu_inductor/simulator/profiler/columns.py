@@ -49,13 +49,15 @@ class Call(NamedTuple):
 
 def describe(name: str, arguments: Any, results: Any) -> Call:
     """`arguments` and `results` hold operands. With no results, it wrote to an argument."""
+    if "::" not in name:  # A Triton kernel, whatever it is called.
+        return Call(name, [_stored(operand) for operand in find(arguments, Operand)], [])
     function = name.rpartition("::")[2].strip("_")
     outputs = list(find(results, Operand))
-    if not outputs and isinstance(arguments, dict) and "::" in name:
+    if not outputs and isinstance(arguments, dict):
         outputs = list(find(arguments.get("out", arguments.get("self")), Operand))
     if function in _MATMULS:
         return _matmul(*_MATMULS[function], arguments=arguments, output=outputs[0])
-    plain = function.removeprefix("npu_").title().replace("_", "") if "::" in name else name
+    plain = function.removeprefix("npu_").title().replace("_", "")
     inputs = [_stored(operand) for operand in find(arguments, Operand)]
     return Call(_TYPES.get(function, plain), inputs, [_stored(operand) for operand in outputs])
 

@@ -85,7 +85,7 @@ class Recorder:
             "Name": name,
             "Type": call.type if call else name,
             "OP State": "dynamic",
-            "Accelerator Core": core,
+            "Accelerator Core": "COMMUNICATION" if name.startswith("c10d::") else core,
             "Start Time(us)": task.start_ns / 1e3,
             "Duration(us)": task.duration_ns / 1e3,
             "Wait Time(us)": waited_ns / 1e3,
