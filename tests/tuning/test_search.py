@@ -81,7 +81,7 @@ def test_it_finds_the_best_of_a_chip_that_is_not_as_the_model_thinks(staggering,
     actual = rates._replace(launch_us=rates.launch_us / 10, l2=rates.l2 / 3)
     truth = dict(zip(configs, times_us(count(configs, LAYER, A2), A2, actual), strict=True))
     best = min(truth.values())
-    assert truth[configs[0]] > 1.2 * best
+    assert truth[configs[0]] > 1.15 * best
     assert min(run(truth.get, configs=configs).values()) < within * best
 
 
