@@ -8,6 +8,8 @@ from torch._higher_order_ops import scan, while_loop
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.usefixtures("fusion_pays")
+
 
 @torch.compiler.nested_compile_region
 def layer(x, w):
