@@ -13,14 +13,14 @@ from catlass_templates.families.fused import FusedConfig
 from catlass_templates.problem import Extra
 from torch_npu_inductor.ops import epilogues
 
-PICK = FIRST_CONSTANT - 1  # Its low bits are options of the tiling.
+PICK = FIRST_CONSTANT - 1  # Its top byte only raises a limit on cores beyond any chip's.
 DRIVER = re.compile(r"Driver<(\d+), (\d+),(.*)>>;", re.DOTALL)
 IF_PICKED = f"""\
 #define OUTLINED __attribute__((noinline))
 template <uint32_t kIndex, class... Steps>
 struct IfPicked : Step {{
   CATLASS_DEVICE static bool On(const Chunk& c) {{
-    return c.matmul.parameters[{PICK}] >> 16 == kIndex;
+    return c.matmul.parameters[{PICK}] >> 24 == kIndex;
   }}
   OUTLINED static void Load(const Chunk& c) {{ if (On(c)) (Steps::Load(c), ...); }}
   OUTLINED static void LoadSums(const Chunk& c) {{ if (On(c)) (Steps::LoadSums(c), ...); }}
@@ -61,7 +61,7 @@ def source_of(matmul, problem, chip, among=()):
     steps = ", ".join(f"IfPicked<{index}, {match[3]}>" for index, match in enumerate(found))
     text = DRIVER.sub(f"Driver<{areas}, {staging}, {steps}>>;", source.text)
     parameters = list(source.parameters)
-    parameters[PICK] |= among.index(problem.epilogue) << 16
+    parameters[PICK] |= among.index(problem.epilogue) << 24
     return replace(source, text=text.replace("using Kernel", IF_PICKED), parameters=parameters)
 
 
