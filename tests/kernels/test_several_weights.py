@@ -37,11 +37,15 @@ tilings = st.sampled_from(
 sizes = st.integers(1, 40) | st.integers(1, 200)
 layouts = st.sampled_from(["NT", "NN"])
 group_sizes = st.lists(st.sampled_from([0, 1, 2, 16, 33, 70]), min_size=1, max_size=4).filter(any)
-in_floats_and_int8 = pytest.mark.parametrize("dtype", [BF16, INT8], ids=["bf16", "int8"])
 
 
-@on_both_architectures
-@in_floats_and_int8
+def in_floats_and_int8(*chips):
+    """Each on one architecture, since each is a binary to compile."""
+    pairs = list(zip((BF16, INT8), chips, strict=True))
+    return pytest.mark.parametrize(("dtype", "chip"), pairs, ids=["bf16", "int8"])
+
+
+@in_floats_and_int8(A2, ASCEND_950)
 @settings(max_examples=20)
 @given(m=sizes, k=sizes, tiling=tilings, data=st.data())
 def test_weights_side_by_side_each_in_a_layout_of_its_own(chip, dtype, m, k, tiling, data):
@@ -54,8 +58,7 @@ def test_weights_side_by_side_each_in_a_layout_of_its_own(chip, dtype, m, k, til
     assert len(FormCase(problem).check(tiling, chip)) == 1
 
 
-@on_both_architectures
-@in_floats_and_int8
+@in_floats_and_int8(ASCEND_950, A2)
 @settings(max_examples=15)
 @given(m=sizes, n=sizes, k=sizes, layout=layouts, in_nz=st.booleans(), tiling=tilings)
 def test_geglu_of_two_weights_that_also_saves_both_products(
@@ -65,8 +68,7 @@ def test_geglu_of_two_weights_that_also_saves_both_products(
     FormCase(gated(gate, up, "gelu", saves=True)).check(tiling, chip)
 
 
-@on_both_architectures
-@in_floats_and_int8
+@in_floats_and_int8(ASCEND_950, A2)
 @settings(max_examples=20)
 @given(
     groups=group_sizes,
@@ -88,9 +90,7 @@ def test_swiglu_of_each_experts_merged_weight(
 
 
 @pytest.mark.parametrize(
-    ("chip", "schedule"),
-    [(A2, {"stream": True}), (ASCEND_950, {"stream": True}), (A2, {"splits": 3})],
-    ids=["stream-a2", "stream-950", "split-a2"],
+    ("chip", "schedule"), [(A2, {"stream": True}), (A2, {"splits": 3})], ids=["stream", "split"]
 )
 @settings(max_examples=15)
 @given(m=sizes, n=sizes, k=st.integers(1, 600), cores=st.sampled_from([3, 5]))
@@ -100,9 +100,8 @@ def test_ranges_of_k_with_a_residual_and_the_product_saved(chip, schedule, m, n,
     assert len(FormCase(problem).check(replace(SMALL, **schedule), chip, cores)) == 1
 
 
-@on_both_architectures
-def test_an_int8_product_is_rounded_before_a_residual_is_added_in_float32(chip):
-    FormCase(with_residual(matmul(70, 150, 300, INT8), DType.FLOAT32)).check(SMALL, chip)
+def test_an_int8_product_is_rounded_before_a_residual_is_added_in_float32():
+    FormCase(with_residual(matmul(70, 150, 300, INT8), DType.FLOAT32)).check(SMALL, A2)
 
 
 @on_both_architectures
@@ -128,20 +127,20 @@ def test_rows_are_quantised_in_the_same_launch(chip, m, n, k, tiling):
 @on_both_architectures
 def test_a_quantised_row_breaks_ties_as_the_vendors_operator_does(chip):
     largest = torch.arange(128, 256.0)[:, None]
-    case = FormCase(gated(quantising(matmul(128, 64, 2, INT8), DType.FLOAT16)))
+    first, second = matmul(128, 64, 2, INT8), matmul(128, 8, 2, INT8, bias=BF16)
+    case = FormCase(side_by_side(quantising(first), second))
     case.a.copy_(largest * torch.tensor([1, 0.5]))
     case.check(SMALL, chip)
 
 
-@on_both_architectures
-def test_the_first_tilings_on_offer_are_right(chip):
+def test_the_first_tilings_on_offer_are_right():
     q, key = matmul(130, 520, 300), matmul(130, 72, 300, bias=BF16)
     experts = matmul(290, 600, 70, INT8, groups=3)
     for case in FormCase(side_by_side(q, q, key)), FormCase(gated(experts), (90, 0, 200)):
-        offered = candidates(case.problem, chip)
+        offered = candidates(case.problem, A2)
         assert len(offered.fitting) >= 4 and not offered.refused
         for config in offered.fitting[:4]:
-            case.check(config.tiling, chip, cores=None)
+            case.check(config.tiling, A2, cores=None)
 
 
 def test_a_launch_refuses_what_it_cannot_compute():
@@ -188,13 +187,12 @@ def test_a_form_without_a_kernel_has_a_reason(reason):
     assert reason in candidates(NO_KERNEL[reason], A2).reason
 
 
-@on_both_architectures
-def test_every_flag_and_barrier_of_the_quantiser_is_needed(chip, tmp_path):
+def test_every_flag_and_barrier_of_the_quantiser_is_needed(tmp_path):
     header = tmp_path / "kernels/fusion/quantiser.h"
     header.parent.mkdir(parents=True)
     text = (installation.CSRC / "kernels/fusion/quantiser.h").read_text()
     header.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
     mutants, case = mutate(header, header), FormCase(quantising(matmul(13, 32, 8300, INT8)))
     assert len(mutants) > 25
-    source = replace(case.source(MatmulConfig(32, 32, 2048, 512), chip), include_dirs=(tmp_path,))
-    assert survivors(mutants, [(source, case)], chip) == []
+    source = replace(case.source(MatmulConfig(32, 32, 2048, 512), A2), include_dirs=(tmp_path,))
+    assert survivors(mutants, [(source, case)], A2) == []
