@@ -66,7 +66,8 @@ $(VLLM)/.installed: environments/vllm/requirements.txt environments/vllm/without
 	$(VLLM)/bin/pip install --quiet --only-binary :all: -r environments/vllm/requirements.txt
 	$(VLLM)/bin/pip install --quiet --no-deps -r environments/vllm/without-dependencies.txt
 	find $(VLLM)/lib/*/site-packages/vllm -name '*.so' -delete
-	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include model.safetensors
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+		--include '*.json' --include '*.txt' --include model.safetensors
 	touch $@
 
 # The releases that serving and training stacks pin. conda-forge has a CPU build of that torch.
