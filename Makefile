@@ -71,10 +71,11 @@ $(VLLM)/.installed: environments/vllm/requirements.txt environments/vllm/without
 	touch $@
 
 # The releases that serving and training stacks pin. conda-forge has a CPU build of that torch.
-$(OLD)/.installed: environments/torch-2.10/requirements.txt setup.py torch_npu_inductor.pth
+$(OLD)/.installed: pyproject.toml setup.py torch_npu_inductor.pth
 	rm -rf $(OLD)
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
 		python=3.11 pytorch-cpu=2.10 pip
-	$(OLD)/bin/pip install --quiet -r environments/torch-2.10/requirements.txt
+	$(OLD)/bin/python environments/torch-2.10/requirements.py > $(OLD)/requirements.txt
+	$(OLD)/bin/pip install --quiet -r $(OLD)/requirements.txt
 	$(OLD)/bin/pip install --quiet --no-deps torch-npu==2.10.0.post4 --editable .
 	touch $@
