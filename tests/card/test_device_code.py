@@ -19,6 +19,8 @@ on_both_architectures = pytest.mark.parametrize("chip", [A2, ASCEND_950], ids=["
 def in_each_dtype(problem):
     if problem.products > 1 or problem.out_dtype is DType.INT32:
         return [problem]
+    if problem.op.endswith(".dtype"):  # In float32 it is a plain matmul.
+        return [replace(problem, dtype=dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)]
     if problem.dtype.itemsize == 1:
         return [replace(problem, out_dtype=dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)]
     return [

@@ -104,7 +104,7 @@ def test_a_broken_template_file_is_explained(folder, old, new, message):
         (["check", "my kernel", "--chip", "Ascend910Z"], "nearest names"),
         (["trace", "--shape", "64x64"], "MxNxK"),
         (["trace", "64x0x64"], "n is '0'"),
-        (["trace", "99999x99999x99999"], "too large to trace"),
+        (["trace", "9999x9999x9999"], "too large to trace"),
         (["trace", "--dtype", "fp64"], "Use one of float16"),
         (["trace", "my kernel", "--dtype", "int8"], "cannot be traced on .* in int8"),
         (["trace", "--config", "fastest"], "Its first are: catlass_"),

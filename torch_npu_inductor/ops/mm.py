@@ -34,7 +34,6 @@ def broadcast_strides_of(operand: Operand) -> Strides:
 
 class Matmul(Operator):
     dtypes: tuple[DType, ...] = FLOAT_DTYPES
-    sum_dtype: DType | None = None  # The result's, where it may be wider than the operands.
 
     def __init__(self, name: str, *targets: Any) -> None:
         super().__init__(name, *targets)
@@ -74,7 +73,8 @@ class Matmul(Operator):
             return f"{self.name} has no batch, but batch is {problem.batch}"
         if (problem.bias is not None) != self._has_bias:
             return f"{self.name} takes {'a' if self._has_bias else 'no'} bias"
-        if problem.out_dtype not in (None, self.sum_dtype) or problem.b_dtype:
+        usual = self.example(1, 1, 1, problem.dtype, "NN", 1)
+        if problem.out_dtype not in (None, usual.out_dtype) or problem.b_dtype:
             return f"{self.name} does not give or take those dtypes"
         if problem.grouped_along or problem.extras:
             return f"{self.name} takes no groups, and extras only for an epilogue"
