@@ -9,13 +9,20 @@ CONDA ?= micromamba
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test vllm test-vllm test-torch-2.10 lint types bench format
+.PHONY: run test test-quick vllm test-vllm test-torch-2.10 lint types bench format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
 
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests that build few kernels.
+test-quick: lint types
+	$(BIN)/pytest -n 2 --dist loadfile tests/test_layout.py tests/device tests/cli/test_shapes.py \
+		tests/kernels/test_templates.py tests/kernels/test_cost_model.py tests/inductor/test_lowering.py \
+		tests/inductor/test_modes.py tests/tuning --ignore tests/tuning/test_tuner.py \
+		--ignore tests/tuning/test_search.py
 
 # vllm-ascend writes to the home folder and to the working one.
 vllm: $(VLLM)/.installed
