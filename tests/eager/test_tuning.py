@@ -95,7 +95,10 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
         assert (x @ w).cpu().eq(48).all()
         from torch_npu_inductor import report
         print(*[(each.m, each.backend, each.source) for each in report()])
-        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))"""
+        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))
+        compiled = torch.compile(torch.mm, options={"max_autotune": True})
+        assert compiled(x.new_ones(16, 48), w).cpu().eq(48).all()
+        print(*[each.backend for each in report()])"""
     done = run_python(
         script,
         NPU_INDUCTOR_EAGER="1",
@@ -103,7 +106,7 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
         NPU_INDUCTOR_TUNING_FILE=str(path),
         TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS",
     )
-    assert done.stdout.splitlines() == ["(16, 'catlass', 'cached')", "set()"]
+    assert done.stdout.splitlines() == ["(16, 'catlass', 'cached')", "set()", "catlass catlass"]
     enable(mode="strict")
     with pytest.raises(NotTuned, match="64x40x48"):
         on_device(X) @ on_device(W)

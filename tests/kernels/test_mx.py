@@ -147,7 +147,7 @@ def test_what_the_kernel_cannot_take_is_refused_by_config_and_launch_alike():
 
 
 @pytest.mark.simulator
-def test_a_compiled_program_runs_them():
+def test_a_program_runs_them_compiled_and_in_eager_mode():
     run_python(
         """
         import torch, torch_npu, torch_npu_inductor
@@ -187,6 +187,14 @@ def test_a_compiled_program_runs_them():
         for got, vendors, exact in zip(ours, layers(*inputs), unquantised):
             torch.testing.assert_close(got.cpu(), vendors.cpu())
             assert 0.01 < (got.cpu() - exact).norm() / exact.norm() < 0.1
+
+        torch._inductor.config.max_autotune_gemm_backends = "CATLASS"
+        torch_npu_inductor.enable(eager=True, mode="predict")
+        layers(*inputs)
+        before = launches()
+        for eager, got in zip(layers(*inputs), ours):
+            torch.testing.assert_close(eager.cpu(), got.cpu())
+        assert count_of("_mx", launches() - before) == 3, torch_npu_inductor.report()[2:]
         """,
         NPU_INDUCTOR_SIM_CHIP="Ascend950PR_9599",
     )
