@@ -159,7 +159,8 @@ class _Launchers:
         problem, found, is_final = self._problem(layer, inputs), None, True
         if problem:
             winner = self._winners.find(problem, layer.x.device)
-            found = winner.launcher and (winner.launcher, [out.n for out in problem.outputs])
+            if winner.launcher:
+                found = winner.launcher, [out.n for out in problem.outputs]
             is_final = winner.is_final
         if is_final and len(self._known) < _MOST_SIGNATURES:
             self._known[key] = found

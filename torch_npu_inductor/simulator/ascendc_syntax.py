@@ -41,7 +41,7 @@ _NO_OVERLOAD = re.compile(r"^no matching (?:member )?function for call to '(.*)'
 
 def with_host_launches(text: str, cores: Mapping[str, Cores | None], default: Cores) -> str:
     """Turns each `kernel<<<...>>>` into a call that the host compiles. No line moves."""
-    code, pieces, done = code_of(text), [], 0
+    code, pieces, done = code_of(text), list[str](), 0
     for launch in re.finditer(r"<<<([^;]*?)>>>(?=\s*\()", code):
         start, name = _callee(code, launch.start())
         cubes, vectors = cores.get(name) or default
