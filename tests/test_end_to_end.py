@@ -11,6 +11,12 @@ from compiling import run_python
 ROOT = Path(__file__).parents[1]
 
 
+def products_on_catlass(op, table):
+    """A row stands for `count` matmuls, each of which may have several weights."""
+    rows = re.findall(rf" {op} .* catlass\w+ +(?:(\d) weights)?[a-z_ ]* (\d+) +\d+\.\d ", table)
+    return sum(int(weights or 1) * int(count) for weights, count in rows)
+
+
 def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     done = run_python(
         "-u",
@@ -20,8 +26,9 @@ def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     )
     linear_layers = 6 * 6 + 1  # Six in each block, and the pooler.
     assert "The embeddings match" in done.stdout
-    assert len(re.findall(r" addmm .* catlass\w+ ", done.stdout)) == linear_layers
-    assert len(set(re.findall(r"(catlass_addmm_\d+)\(", done.stderr))) == linear_layers
+    assert products_on_catlass("addmm", done.stdout) == linear_layers
+    # Each block's query, key and value are one launch.
+    assert len(set(re.findall(r"(catlass_addmm_\d+)\(", done.stderr))) == linear_layers - 6 * 2
     before_the_baseline, _ = done.stderr.split("Comparing with torch_npu alone")
     assert not re.search(r"(extern_kernels|aten)\.(addmm|mm)(\.default)?\(", before_the_baseline)
     assert re.search(r"^aten::(add)?mm +\d+ +[\d.]+$", done.stdout, re.MULTILINE)
@@ -33,7 +40,7 @@ def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     done = run_python("-u", example, TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS")
     assert "The updates match" in done.stdout
     linear_layers = 2 * 7 + 1  # Each has a product forward, and two backward.
-    assert len(re.findall(r" mm .* catlass\w+ ", done.stdout)) == 3 * linear_layers
+    assert products_on_catlass("mm", done.stdout) == 3 * linear_layers
 
 
 @pytest.mark.simulator

@@ -9,7 +9,6 @@ from torch._inductor import config
 
 import catlass_templates
 import torch_npu_inductor
-from catlass_templates import Problem
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.simulator import control
@@ -38,7 +37,7 @@ def test_a_second_run_anywhere_compiles_and_measures_nothing_and_reports_all(tmp
         ascendc.load()  # It stands for the device, which is there before any model.
         compiler_calls = []
         def watch(event, args):
-            if event == "subprocess.Popen" and "++" in str(args[0]):
+            if event == "subprocess.Popen" and "++" in str(args[1]):
                 compiler_calls.append(args[1])
         sys.addaudithook(watch)
 
@@ -142,8 +141,9 @@ def test_nothing_cached_is_reused_after_a_refit_of_aten_s_times(monkeypatch):
 
 @pytest.mark.simulator
 def test_a_truncated_kernel_is_built_again():
-    problem, chip = Problem.dense(16, 16, 16), catlass_templates.chip_named("Ascend910B1")
-    source = catlass_templates.candidates(problem, chip).fitting[0].source(problem, chip)
+    # Not a kernel that any process has loaded: truncating that would kill it.
+    source = catlass_templates.KernelSource("truncated", "int never_loaded;")
+    chip = catlass_templates.chip_named("Ascend910B1")
     path = toolchain.build(source, chip)
     whole = path.read_bytes()
     path.write_bytes(whole[:5000])

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import torch_npu_inductor
 from torch_npu_inductor.cli import app
+from torch_npu_inductor.tuning.measurements import Policy, select
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 
@@ -72,12 +73,10 @@ def test_a_graph_from_the_cache_does_not_leave_a_new_file_empty(path):
     for _ in range(3):
         path.unlink(missing_ok=True)
         (result,) = run_mm().results
-        assert [entry.measurements.kernel for entry in TuningFile(path).entries()] == [
-            result.kernel
-        ]
+        (entry,) = TuningFile(path).entries()
+        assert select(entry.measurements, Policy(frozenset(["catlass"]))) == result.kernel
 
 
-@pytest.mark.simulator
 def test_replay_follows_the_file_as_it_changes(path):
     torch_npu_inductor.enable(tuning_file=path)
     (tuned,) = run_mm().results
@@ -86,8 +85,9 @@ def test_replay_follows_the_file_as_it_changes(path):
     without_measuring(lambda: run_mm(28)).assert_ran_aten("is not tuned in")
 
     text = path.read_text()
+    fastest = f'"kernel": "{TuningFile(path).entries()[0].measurements.kernel}"'
     other = next(c.kernel for c in tuned.candidates[1:] if c.kernel != tuned.kernel)
-    path.write_text(text.replace(f'"kernel": "{tuned.kernel}"', f'"kernel": "{other}"'))
+    path.write_text(text.replace(fastest, f'"kernel": "{other}"'))
     run = run_mm()
     run.assert_ran_catlass()
     assert run.results[0].kernel == other
@@ -95,7 +95,7 @@ def test_replay_follows_the_file_as_it_changes(path):
     for old, new, reason in (
         ('"simulator"', '"card"', "device card, not simulator"),
         ("Ascend910B1", "Ascend910B4", "chip Ascend910B4, not Ascend910B1"),
-        (f'"kernel": "{tuned.kernel}"', '"kernel": "x; rm y"', "'x; rm y', is not on offer"),
+        (fastest, '"kernel": "x; rm y"', "'x; rm y', is not on offer"),
     ):
         path.write_text(text.replace(old, new))
         with pytest.warns(UserWarning, match=reason):

@@ -54,9 +54,7 @@ def test_an_empty_k_gives_the_bias():
 
 
 def test_no_rows():
-    # Inductor drops a product that is empty, so only the code shows that nothing was launched.
-    run = compile_and_check(torch.mm, seeded(0, K), seeded(K, N))
-    assert run.results == [] and not run.launched and "npu_inductor.matmul" not in run.code
+    compile_and_check(torch.mm, seeded(0, K), seeded(K, N)).assert_ran_aten("sizes is 0")
 
 
 def test_rows_as_wide_as_a_vocabulary():

@@ -15,6 +15,7 @@ from catlass_templates.families.dense_space import MatmulTemplate
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.tuning import identity
+from torch_npu_inductor.tuning.measurements import Policy, select
 from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, TuningFile
 
 
@@ -33,7 +34,7 @@ def path(tmp_path):
 
 def winners(path):
     entries = sorted(TuningFile(path).entries(), key=lambda entry: -entry.problem.m)
-    return [entry.measurements.kernel for entry in entries]
+    return [select(entry.measurements, Policy(frozenset(["catlass"]))) for entry in entries]
 
 
 def upgrade_torch(monkeypatch, version):
