@@ -9,12 +9,16 @@ CONDA ?= micromamba
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-quick vllm test-vllm test-torch-2.10 lint types bench format
+.PHONY: run test test-all test-quick vllm test-vllm test-torch-2.10 lint types bench format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
 
 test: lint types
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not thorough'
+
+# Also each kernel's own tests for Ascend 950.
+test-all: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # The tests that build few kernels.

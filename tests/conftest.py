@@ -37,6 +37,16 @@ def pytest_configure(config):
         on_a_card.bar_the_simulator(pytest.MonkeyPatch())
 
 
+def pytest_collection_modifyitems(items):
+    # These run the same kernels as for Atlas A2, and building them again takes minutes.
+    again = "matmul schedules fused_matmul fused_operations several_weights quant_grouped mutants"
+    files = {f"test_{name}.py" for name in again.split()}
+    for item in items:
+        ids = getattr(getattr(item, "callspec", None), "id", "").split("-")
+        if item.path.parent.name == "kernels" and item.path.name in files and "950" in ids:
+            item.add_marker("thorough")
+
+
 def pytest_runtest_setup(item):
     if not on_a_card.IS_CARD:
         return

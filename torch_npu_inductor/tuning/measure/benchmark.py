@@ -1,6 +1,7 @@
 """Builds, verifies and races the choices for one problem, in as many rounds as it is asked to."""
 
 import contextlib
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -83,7 +84,9 @@ class Benchmark:
         limit = (1 + TIE) * min((times_us[each.name] for each in rivals), default=0)
         fastest = next((each for each in rivals if times_us[each.name] <= limit), fallback)
         by_time = sorted(timed, key=lambda choice: times_us[choice.name])
-        ranked = filter(None, (fastest, self._leader, *by_time, *self._builds))
+        # The leader comes before those that it beat, but after any faster one that was barred.
+        ahead = itertools.takewhile(lambda choice: not self._policy.allows(choice.fields), by_time)
+        ranked = filter(None, (fastest, *ahead, self._leader, *by_time, *self._builds))
         launches = sum((bench.launches for bench in self._benches), Counter[str]())
         return Measurements(
             fastest.name,
