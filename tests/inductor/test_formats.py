@@ -38,6 +38,9 @@ def test_generated_kernels_read_it_rightly_whichever_format_they_were_compiled_f
     run = compiled(function, {"max_autotune": True, "coordinate_descent_tuning": True})
     for weight in w.to("npu"), in_fractals(w.to("npu")):
         assert_matches(run(x.to("npu"), weight), function(x, w))
+        before = launches()  # Any tuning is over by now.
+        run(x.to("npu"), weight)
+        assert count_of("triton", launches() - before) >= 1
     assert format_of(weight) is Format.FRACTAL_NZ
 
 
