@@ -149,7 +149,7 @@ def _of_catlass(checkout: Path, arch: int) -> Iterator[Sample]:
         if not target or is_950 != (arch == 3510) or any(folder.glob("*.py")):
             continue
         readme = "".join(path.read_text() for path in sorted(folder.glob("*.md")))
-        if run := re.search(rf"^\./\S*{target[1]} ([\d\"].*)", readme, re.M):
+        if run := re.search(rf"^ *\./\S*{target[1]} ([\d\"].*)", readme, re.M):
             shared = [checkout / "include", checkout / "examples/common"]
             sample = Sample(
                 folder.name, folder, arch, target[3].split(), [], shared, kinds[target[2]]

@@ -3,10 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
 import torch
 from compiling import assert_matches, count_of, launches
 
 import torch_npu_inductor
+from torch_npu_inductor import installation
+
+CAN_COMPILE = not installation.is_for_eager_only("torch-npu")
+needs_compile = pytest.mark.skipif(not CAN_COMPILE, reason="this release has only eager mode")
 
 
 def on_device(x, device="npu"):

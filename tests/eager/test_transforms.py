@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import assert_matches, count_of, launches, seeded
-from eager_mode import on_device, run_and_check
+from eager_mode import needs_compile, on_device, run_and_check
 from torch._inductor import config
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -69,6 +69,7 @@ def test_tuning_works_under(name):
     assert {each.source for each in run.results} == {"measured"}
 
 
+@needs_compile
 def test_double_backward_is_right_without_eager_mode_too():
     enable(eager=False)
     assert not count_of("catlass", run_and_check(gradients(penalty), X, W).launched)

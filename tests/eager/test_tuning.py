@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from compiling import assert_matches, count_of, launches, run_python, seeded
-from eager_mode import on_device, run_and_check
+from eager_mode import CAN_COMPILE, needs_compile, on_device, run_and_check
 from torch._inductor import config
 
 from catlass_templates import Problem
@@ -95,7 +95,11 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
         assert (x @ w).cpu().eq(48).all()
         from torch_npu_inductor import report
         print(*[(each.m, each.backend, each.source) for each in report()])
-        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))
+        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))"""
+    printed = ["(16, 'catlass', 'cached')", "set()"]
+    if CAN_COMPILE:
+        printed.append("catlass catlass")
+        script += """
         compiled = torch.compile(torch.mm, options={"max_autotune": True})
         assert compiled(x.new_ones(16, 48), w).cpu().eq(48).all()
         print(*[each.backend for each in report()])"""
@@ -106,7 +110,7 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
         NPU_INDUCTOR_TUNING_FILE=str(path),
         TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS",
     )
-    assert done.stdout.splitlines() == ["(16, 'catlass', 'cached')", "set()", "catlass catlass"]
+    assert done.stdout.splitlines() == printed
     enable(mode="strict")
     with pytest.raises(NotTuned, match="64x40x48"):
         on_device(X) @ on_device(W)
@@ -157,13 +161,13 @@ def test_a_launch_joins_the_task_queue_and_does_not_drain_it(monkeypatch):
     late @ w
     torch.npu.synchronize()
     with control.faults(queue_lag=True):
-        for _ in range(10):  # The queue takes a second over these.
-            late.copy_(x)
-    out = late @ w
-    with monkeypatch.context() as patch:
-        patch.setattr(control, "_drain_task_queues", lambda: None)
-        issued = control.counters().launches
-    assert_matches(out, X @ W)
+        for _ in range(20):  # The queue takes two seconds over these.
+            torch.neg(x, out=late)
+        out = late @ w
+        with monkeypatch.context() as patch:
+            patch.setattr(control, "_drain_task_queues", lambda: None)
+            issued = control.counters().launches
+    assert_matches(out, -X @ W)
     assert count_of("catlass", control.counters().launches) == count_of("catlass", issued) + 1
 
 
@@ -204,7 +208,9 @@ def test_allow_hf32_is_followed_when_it_changes():
     assert torch.equal((x @ w).cpu(), exact)
 
 
-@pytest.mark.parametrize("stop", [disable, lambda: enable(eager=False)], ids=["disable", "off"])
+@pytest.mark.parametrize(
+    "stop", [disable, pytest.param(lambda: enable(eager=False), id="off", marks=needs_compile)]
+)
 def test_the_vendors_kernels_come_back(stop):
     run_and_check(torch.mm, X, W).assert_ran_catlass()
     stop()
