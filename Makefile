@@ -17,7 +17,7 @@ run: $(READY)
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not thorough'
 
-# Also each kernel's own tests for Ascend 950.
+# Also the tests for Ascend 950, and the slowest runs of whole programs.
 test-all: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
 

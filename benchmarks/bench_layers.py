@@ -3,7 +3,8 @@
 Beside ours stand torch_npu untouched and the limit. Up to 64 rows, that is the time that one very
 long plain matmul takes for as many bytes of weights. Beyond, it is the cube's peak, unless reading
 the weights takes longer. torch_npu runs eagerly, with separate weights or with merged ones as vLLM
-has them, whichever is faster. The times are simulated, and the device computes no values.
+has them, whichever is faster. MXFP8 runs for the dense models on Ascend 950.
+The times are simulated, and the device computes no values.
 
     python benchmarks/bench_layers.py [--chip SOC] [--model NAME] [--dtype bf16] [--tokens 1 8]
 """
@@ -22,6 +23,7 @@ from catlass_templates.grouped_sizes import typical_group_sizes
 
 CHIPS = ("Ascend910B1", "Ascend950PR_9599")
 TOKENS = (1, 8, 64, 2048)
+DTYPES = ("bf16", "w8a8", "mxfp8")
 MOST_DECODED = 64
 CANDIDATES = 6
 # The columns of q, k and v, and the width of the MLP.
@@ -42,28 +44,38 @@ class Layer(NamedTuple):
     products: int  # Multiplications, each counted as the bytes of one operand.
 
 
-def weight(k: int, n: int, in_int8: bool, *groups: int) -> tuple[Any, ...]:
+def weight(k: int, n: int, dtype: str, *groups: int) -> tuple[Any, ...]:
     """In int8 it is in FRACTAL_NZ, as vllm-ascend keeps it, and has a scale."""
     import torch
 
     from torch_npu_inductor.device.formats import in_fractals
 
     bf16 = {"dtype": torch.bfloat16, "device": "npu"}
-    if not in_int8:
+    if dtype == "bf16":
         return (torch.empty(*groups, k, n, **bf16) if groups else torch.empty(n, k, **bf16),)
+    if dtype == "mxfp8":
+        values = torch.empty(n, k, dtype=torch.float8_e4m3fn, device="npu")
+        scales = torch.empty(n, k // 64, 2, dtype=torch.uint8, device="npu")
+        return values.T, scales.transpose(0, 1)
     values = torch.empty(*groups, k, n, dtype=torch.int8, device="npu")
     return in_fractals(values), torch.empty(*groups, n, **bf16)
 
 
-def dense_layer(model: str, in_int8: bool, tokens: int) -> Layer:
+def dense_layer(model: str, dtype: str, tokens: int) -> Layer:
     import torch
     import torch_npu
 
     def linears(x: Any, weights: list[Any]) -> list[Any]:
-        if not in_int8:
+        if dtype == "bf16":
             return [torch.nn.functional.linear(x, *each) for each in weights]
-        values, scales = torch_npu.npu_dynamic_quant(x)
-        options = {"pertoken_scale": scales, "output_dtype": x.dtype}
+        if dtype == "w8a8":
+            (values, scales), options = torch_npu.npu_dynamic_quant(x), {}
+        else:
+            values, scales = torch_npu.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn)
+            powers = torch_npu.float8_e8m0fnu
+            options = {"scale_dtype": powers, "pertoken_scale_dtype": powers}
+            options |= {"group_sizes": [1, 1, 32]}
+        options |= {"pertoken_scale": scales, "output_dtype": x.dtype}
         return [torch_npu.npu_quant_matmul(values, *each, **options) for each in weights]
 
     def layer(x: Any, attended: Any, qkv: Any, o: Any, gate_up: Any, down: Any) -> Any:
@@ -74,18 +86,18 @@ def dense_layer(model: str, in_int8: bool, tokens: int) -> Layer:
         return projected, hidden + linears(activated, down)[0]
 
     def weights(k: int, *widths: int) -> list[Any]:
-        return [weight(k, n, in_int8) for n in widths]
+        return [weight(k, n, dtype) for n in widths]
 
     qkv, width = DENSE[model]
     x, attended = torch.empty(2, tokens, HIDDEN, dtype=torch.bfloat16, device="npu")
     o, down = weights(HIDDEN, HIDDEN), weights(width, HIDDEN)
     apart = x, attended, weights(HIDDEN, *qkv), o, weights(HIDDEN, width, width), down
     merged = x, attended, weights(HIDDEN, sum(qkv)), o, weights(HIDDEN, 2 * width), down
-    size = HIDDEN * (sum(qkv) + HIDDEN + 3 * width) * (1 if in_int8 else 2)
+    size = HIDDEN * (sum(qkv) + HIDDEN + 3 * width) * (2 if dtype == "bf16" else 1)
     return Layer([(layer, apart), (layer, merged)], size, tokens * size)
 
 
-def experts(in_int8: bool, tokens: int) -> Layer:
+def experts(dtype: str, tokens: int) -> Layer:
     import torch
     import torch_npu
 
@@ -105,10 +117,10 @@ def experts(in_int8: bool, tokens: int) -> Layer:
     inputs = (
         torch.empty(rows, EXPERT_HIDDEN, dtype=torch.bfloat16, device="npu"),
         torch.tensor(sizes).npu(),
-        weight(EXPERT_HIDDEN, 2 * EXPERT_WIDTH, in_int8, EXPERTS),
-        weight(EXPERT_WIDTH, EXPERT_HIDDEN, in_int8, EXPERTS),
+        weight(EXPERT_HIDDEN, 2 * EXPERT_WIDTH, dtype, EXPERTS),
+        weight(EXPERT_WIDTH, EXPERT_HIDDEN, dtype, EXPERTS),
     )
-    size = 3 * EXPERT_HIDDEN * EXPERT_WIDTH * (1 if in_int8 else 2)
+    size = 3 * EXPERT_HIDDEN * EXPERT_WIDTH * (2 if dtype == "bf16" else 1)
     return Layer([(layer, inputs)], size * sum(map(bool, sizes)), rows * size)
 
 
@@ -119,8 +131,8 @@ def limit_us(layer: Layer, chip: Chip, bytes_a_us: float) -> float:
 def misses(model: str, dtype: str, tokens: int, launches: int, *ratios: float) -> Iterator[str]:
     of_limit, of_theirs = ratios
     is_decode, is_dense = tokens <= MOST_DECODED, model in DENSE
-    most = 1.15 if not is_dense else 1.2 if dtype == "w8a8" else 1.05 if tokens <= 8 else 1.1
-    if is_dense and (is_decode or dtype == "bf16") and launches > 4:
+    most = 1.15 if not is_dense else 1.2 if dtype != "bf16" else 1.05 if tokens <= 8 else 1.1
+    if is_dense and (dtype == "bf16" or (dtype == "w8a8" and is_decode)) and launches > 4:
         yield "over 4 launches"
     if of_limit > most:
         yield f"over {most:.2f} of the limit"
@@ -155,7 +167,7 @@ def measure(chip_name: str, asked: argparse.Namespace) -> None:
 
     def row(model: str, dtype: str, tokens: int) -> None:
         make = functools.partial(dense_layer, model) if model in DENSE else experts
-        layer = make(dtype == "w8a8", tokens)
+        layer = make(dtype, tokens)
         theirs, their_launches = min(timed(functools.partial(f, *x)) for f, x in layer.spellings)
         function, inputs = layer.spellings[0]
         torch.compiler.reset()
@@ -168,7 +180,7 @@ def measure(chip_name: str, asked: argparse.Namespace) -> None:
         ratios = ours / limit, ours / theirs
         missed = ", ".join(misses(model, dtype, tokens, launches, *ratios))
         times = f"{ours:9.1f} ({launches:2}){theirs:9.1f} ({their_launches:2}){limit:9.1f}"
-        print(f"{model:<14}{dtype}{tokens:7}{times}{ratios[0]:9.3f}{ratios[1]:9.2f}  {missed}")
+        print(f"{model:<14}{dtype:<5}{tokens:6}{times}{ratios[0]:9.3f}{ratios[1]:9.2f}  {missed}")
         for result in torch_npu_inductor.report()[first:] if asked.kernels else ():
             print(
                 f"    {result.time_us:9.1f}  {result.n}x{result.k} {result.fused}: {result.kernel}"
@@ -186,6 +198,8 @@ def measure(chip_name: str, asked: argparse.Namespace) -> None:
         print(f"{'':<18} tokens{'ours':>14}{'torch_npu':>14}    limit  ÷ limit ÷ theirs  missed")
         for model in asked.model:
             for dtype in asked.dtype:
+                if dtype == "mxfp8" and not (model in DENSE and "950" in chip_name):
+                    continue
                 for tokens in asked.tokens:
                     row(model, dtype, tokens)
 
@@ -194,7 +208,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--chip", nargs="+", default=CHIPS)
     parser.add_argument("--model", nargs="+", default=[*DENSE, MIXTURE], choices=[*DENSE, MIXTURE])
-    parser.add_argument("--dtype", nargs="+", default=["bf16", "w8a8"], choices=["bf16", "w8a8"])
+    parser.add_argument("--dtype", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--tokens", nargs="+", default=TOKENS, type=int)
     parser.add_argument("--kernels", action="store_true", help="list each row's kernels")
     arguments = parser.parse_args()

@@ -35,6 +35,7 @@ def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     assert re.match(r"The step takes .* simulated µs against", done.stdout.splitlines()[-1])
 
 
+@pytest.mark.thorough
 def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     example = ROOT / "examples" / "train_transformer.py"
     done = run_python("-u", example, TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS")

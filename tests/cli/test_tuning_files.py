@@ -139,6 +139,7 @@ def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, t
     assert together.read_text() == alone.read_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.simulator
 def test_ranks_that_compile_one_graph_share_the_tuning_and_agree(tmp_path):
     script = tmp_path / "job.py"
