@@ -94,12 +94,12 @@ def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
         x, w = torch.ones(2, 5, 48).half().npu(), torch.ones(48, 40).half().npu()
         assert (x @ w).cpu().eq(48).all()
         from torch_npu_inductor import report
-        print(*[(each.m, each.backend, each.source) for each in report()])
-        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))"""
-    printed = ["(16, 'catlass', 'cached')", "set()"]
-    if CAN_COMPILE:
-        printed.append("catlass catlass")
+        print(*[(each.m, each.backend, each.source) for each in report()])"""
+    printed = ["(16, 'catlass', 'cached')"]
+    if CAN_COMPILE:  # Older releases of torch_npu import Inductor's lowerings themselves.
+        printed += ["set()", "catlass catlass"]
         script += """
+        print({"torch._inductor.lowering", "torch_npu._inductor"} & set(sys.modules))
         compiled = torch.compile(torch.mm, options={"max_autotune": True})
         assert compiled(x.new_ones(16, 48), w).cpu().eq(48).all()
         print(*[each.backend for each in report()])"""

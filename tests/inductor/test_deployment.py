@@ -1,17 +1,19 @@
 """Graph capture, saved artifacts, and threads that change the settings."""
 
 import logging
+import re
 import threading
 
 import pytest
 import torch
 from compiling import ONLY_CATLASS, assert_matches, compile_and_check, count_of, launches, seeded
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_npu_inductor
-from torch_npu_inductor.tuning import identity
+from torch_npu_inductor.tuning import identity, stored_winners
 
 
 def first_met_in_a_capture(m):
@@ -59,6 +61,25 @@ def test_a_standalone_artifact_of_a_tuning_run_loads_with_any_file(tmp_path, kin
     before = launches()
     assert_matches(loaded(*inputs)[0], (a @ b).relu())
     assert count_of("catlass", launches() - before) == 1
+
+
+@pytest.mark.two_devices
+def test_a_graph_whose_binary_is_gone_has_the_new_one_verified_in_a_worker(monkeypatch):
+    a, b = seeded(44, 32), seeded(32, 48)
+    code = compile_and_check(torch.mm, a, b, device="npu:1").code
+    (key,) = set(re.findall(r"key='(\w+)'", code))
+    verified, verify = [], stored_winners.verify
+
+    def watch(problem, kernel, manager, isolation):
+        verified.append((kernel.key, manager.device.index, isolation is not None))
+        verify(problem, kernel, manager, isolation)
+
+    monkeypatch.setattr(stored_winners, "verify", watch)
+    graph = PyCodeCache.load(code.replace(key, "0" * len(key)))
+    assert verified == [(key, 1, True)]
+    before = launches("npu:1")
+    assert_matches(graph.call([a.to("npu:1"), b.to("npu:1")])[0], a @ b)
+    assert count_of("catlass", launches("npu:1") - before) == 1
 
 
 def test_every_graph_of_a_tuning_run_is_found_in_its_saved_artifacts(tmp_path):

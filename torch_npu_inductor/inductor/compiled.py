@@ -23,17 +23,19 @@ def declare(fields: dict[str, Any]) -> int:
     return results.record(own.pop(0) if own else result)
 
 
-def matmul(plan: Plan, fields: dict[str, Any]) -> Launcher:
+def matmul(plan: Plan, fields: dict[str, Any], device: str | None = None) -> Launcher:
     def verify(m: int, binary: Binary) -> None:
         # Loading a cached graph seldom needs these.
         from torch_npu_inductor.compat.inductor import no_dispatch_modes
-        from torch_npu_inductor.tuning import size_ranges, stored_winners
+        from torch_npu_inductor.tuning import size_ranges, stored_winners, switches
         from torch_npu_inductor.tuning.choices import CatlassChoice
         from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 
         kernel = CatlassChoice(binary.source, chip_named(plan.chip), key=binary.key)
         problem = size_ranges.with_m(plan.problem, m)
+        # The source may be a user's template, which only a worker may crash on.
+        manager, isolation = DeviceManager(device), switches.isolation()
         with no_dispatch_modes():
-            stored_winners.verify_once(problem, kernel, DeviceManager(), DiskCache(None), None)
+            stored_winners.verify_once(problem, kernel, manager, DiskCache(None), isolation)
 
     return Launcher(plan, declare(fields), verify)

@@ -50,7 +50,11 @@ class GraphMatmuls:
             results.record(result)
 
     def add_call(
-        self, result: TuningResult, problem: Problem, kernels: Mapping[int, CatlassChoice | None]
+        self,
+        result: TuningResult,
+        problem: Problem,
+        kernels: Mapping[int, CatlassChoice | None],
+        device: str,
     ) -> str:
         """Declares a matmul that we launch, and returns the name by which the code calls it."""
         name = f"catlass_{result.op}_{len(self._lines)}"
@@ -60,7 +64,8 @@ class GraphMatmuls:
             for m, kernel in kernels.items()
         )
         plan = self._share("plan", f"npu_inductor.Plan({problem!r}, {chip!r}, ({routes}))")
-        self._lines.append(f"{name} = npu_inductor.matmul({plan}, {self._declared(result)})")
+        declared = self._declared(result)
+        self._lines.append(f"{name} = npu_inductor.matmul({plan}, {declared}, {device!r})")
         return name
 
     def code(self) -> list[str]:

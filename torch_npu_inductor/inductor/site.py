@@ -96,7 +96,7 @@ class Site:
         if not any(kernels.values()):
             matmuls.add(result)
             return []
-        name = matmuls.add_call(result, self.problem, kernels)
+        name = matmuls.add_call(result, self.problem, kernels, str(self.layout.device))
         return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
     def _tune(self, problem: Problem, **changes: Any) -> Decision:
