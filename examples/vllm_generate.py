@@ -32,6 +32,8 @@ def main() -> None:
         additional_config={"enable_cpu_binding": False},
     )
     answers = llm.generate(PROMPTS, vllm.SamplingParams(temperature=0, max_tokens=8))
+    # At exit, vLLM would look for process groups that are gone by then.
+    llm.llm_engine.engine_core.shutdown()
     print_results(torch_npu_inductor.report())
     for answer in answers:
         print(f"{answer.prompt}{answer.outputs[0].text}")
