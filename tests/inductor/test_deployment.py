@@ -31,6 +31,8 @@ def first_met_in_a_capture(m):
 
 def test_a_shape_first_met_in_a_capture_is_tuned_later_and_then_runs_in_one(tmp_path, monkeypatch):
     torch_npu_inductor.enable(tuning_file=tmp_path / "tuning.json")
+    # A process's first compile copies Inductor's own constants, which no capture allows.
+    compile_and_check(torch.mm, seeded(55, 32), seeded(32, 104))
     result, ran = first_met_in_a_capture(55)
     assert (result.backend, result.source, ran) == ("aten", "untuned", 0)
     assert "captured" in result.reason
