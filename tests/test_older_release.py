@@ -4,12 +4,9 @@ import json
 
 import pytest
 from compiling import run_python
+from eager_mode import CAN_COMPILE
 
-from torch_npu_inductor import installation
-
-pytestmark = pytest.mark.skipif(
-    not installation.is_for_eager_only("torch-npu"), reason="torch.compile works on this release"
-)
+pytestmark = pytest.mark.skipif(CAN_COMPILE, reason="torch.compile works on this release")
 
 
 @pytest.mark.simulator

@@ -63,6 +63,9 @@ def test_a_weight_that_the_graph_casts():
     torch.npu.config.allow_internal_format = True
     try:
         assert_matches(run(x.to("npu"), w.to("npu")), x @ (w + 1))
+        result, before = torch_npu_inductor.report()[-1], launches()
+        run(x.to("npu"), w.to("npu"))
+        assert result.backend == "catlass" and count_of(result.kernel, launches() - before) == 1
     finally:
         torch.npu.config.allow_internal_format = False
 

@@ -77,6 +77,7 @@ def test_a_graph_from_the_cache_does_not_leave_a_new_file_empty(path):
         assert select(entry.measurements, Policy(frozenset(["catlass"]))) == result.kernel
 
 
+@pytest.mark.simulator
 def test_replay_follows_the_file_as_it_changes(path):
     torch_npu_inductor.enable(tuning_file=path)
     (tuned,) = run_mm().results

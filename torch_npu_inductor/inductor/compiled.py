@@ -23,7 +23,7 @@ def declare(fields: dict[str, Any]) -> int:
     return results.record(own.pop(0) if own else result)
 
 
-def matmul(plan: Plan, fields: dict[str, Any], device: str | None = None) -> Launcher:
+def matmul(plan: Plan, fields: dict[str, Any], device: str) -> Launcher:
     def verify(m: int, binary: Binary) -> None:
         # Loading a cached graph seldom needs these.
         from torch_npu_inductor.compat.inductor import no_dispatch_modes
