@@ -23,10 +23,10 @@ test-all: lint types
 
 # The tests that build few kernels.
 test-quick: lint types
-	$(BIN)/pytest -n 2 --dist loadfile tests/test_layout.py tests/device tests/cli/test_shapes.py \
-		tests/kernels/test_templates.py tests/kernels/test_cost_model.py tests/inductor/test_lowering.py \
-		tests/inductor/test_modes.py tests/tuning --ignore tests/tuning/test_tuner.py \
-		--ignore tests/tuning/test_search.py
+	$(BIN)/pytest -n 2 --dist loadfile tests/test_layout.py tests/test_docs.py tests/device \
+		tests/cli/test_shapes.py tests/kernels/test_templates.py tests/kernels/test_cost_model.py \
+		tests/inductor/test_lowering.py tests/inductor/test_modes.py tests/tuning \
+		--ignore tests/tuning/test_tuner.py --ignore tests/tuning/test_search.py
 
 # vllm-ascend writes to the home folder and to the working one.
 vllm: $(VLLM)/.installed

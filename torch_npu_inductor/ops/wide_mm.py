@@ -15,7 +15,6 @@ aten = torch.ops.aten
 
 
 class WideMatmul(Matmul):
-    takes_epilogues = False
     inductor_lowers_it = False  # torch_npu's lowerings lack `out_dtype`.
     sum_dtype = DType.FLOAT32
 
