@@ -36,6 +36,21 @@ def test_a_single_row_or_column_races_its_sum(slow_down, winner, shapes):
     assert sum(run.launched.values()) == (3 if winner == "catlass" else 1)
 
 
+@pytest.mark.parametrize("winner", ["triton", "catlass"])
+def test_a_single_row_with_a_bias_races_its_sum(slow_down, winner):
+    slow_down(lambda _, choice: choice.backend != winner)
+    inputs = (seeded(*shape, dtype=torch.float32) for shape in ((48,), (1, 64), (64, 48)))
+    run = compile_and_check(
+        lambda c, a, b: torch.addmm(c, a * 2, b, beta=0.5, alpha=2).sin(),
+        *inputs,
+        options=AS_MAX_AUTOTUNE,
+    )
+    (result,) = run.results
+    assert result.backend == winner
+    assert count_of("catlass", run.launched) == (winner == "catlass")
+    assert sum(run.launched.values()) == (3 if winner == "catlass" else 1)
+
+
 @pytest.mark.parametrize("beta", [0, 0.5])
 @pytest.mark.parametrize("winner", ["mm", "addmm"])
 def test_a_bias_that_the_next_kernel_could_add_races_the_bare_product(slow_down, winner, beta):

@@ -77,26 +77,29 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _tuned(site: Site, as_sum: "rewrites.Sum | None", unsettled: Call) -> Any | None:
     """The winner's output, or None if that is the vendor's operator."""
-    triton = triton_choices.on_offer(site)
-    sums = [as_sum.choice] if as_sum and as_sum.suits(site) else []
-    plain = site.tune(others=(*(choice for choice, _ in triton.values()), *sums))
+    triton, bare = triton_choices.on_offer(site), rewrites.without_bias(site)
+    sums = (as_sum.choice,) if as_sum and as_sum.suits(site) else ()
+    # A sum stands for a bare product, so it races that.
+    plain = site.tune(others=(*(choice for choice, _ in triton.values()), *(() if bare else sums)))
     if plain.result.kernel in triton:  # Inductor fuses epilogues into those itself.
         site.emit(plain)
         return triton[plain.result.kernel][1].output_node()
-    is_sum = bool(sums) and plain.result.kernel == sums[0].name
+    of_sum = bare.tune(sums) if bare and sums else plain
+    is_sum = bool(sums) and of_sum.result.kernel == sums[0].name
     fused = None if is_sum else fusion.tune(site, plain)
     decision = fused.decision if fused else plain
-    if as_sum and sums and (result := as_sum.result_if_faster(plain, decision)):
+    if as_sum and sums and (result := as_sum.result_if_faster(of_sum, decision)):
         GraphMatmuls.of(V.graph).add(result)
         return as_sum.output()
     if fused and fused.has_won:
         return fused.emit()
-    if unfolded := rewrites.without_bias_if_faster(site, decision):
-        bare, decision = unfolded
-        out = bare.emit(decision)
-        if out is None:
-            out = _extern(torch.ops.aten.mm.default, bare.call, bare.layout, {})
-        return rewrites.with_bias(out, unsettled)
+    if bare and not rewrites.has_free_bias(site, decision):
+        unfolded = of_sum if sums else bare.tune()
+        if rewrites.is_faster(unfolded, decision):
+            out = bare.emit(unfolded)
+            if out is None:
+                out = _extern(torch.ops.aten.mm.default, bare.call, bare.layout, {})
+            return rewrites.with_bias(out, unsettled)
     return site.emit(decision)
 
 

@@ -40,7 +40,7 @@ class Sum:
         """Where max-autotune makes one. Ask before the operands are put in memory."""
         a, b = call.a.value, call.b.value
         rewrites = config.coordinate_descent_tuning and "TRITON" in switches.backends()
-        if not rewrites or target not in (aten.mm.default, aten.bmm.default):
+        if not rewrites or not (target in (aten.mm.default, aten.bmm.default) or _has_kept_bias()):
             return None
         if 1 not in (a.get_size()[-2], b.get_size()[-1]):
             return None
@@ -51,7 +51,10 @@ class Sum:
         return site.problem.b_format is Format.ND
 
     def result_if_faster(self, plain: Decision, final: Decision) -> TuningResult | None:
-        """`final` may have an epilogue. Each kernel that only the sum does without counts too."""
+        """`plain` is the race that the sum ran in. `final` may have a bias and an epilogue too.
+
+        Each kernel that only the sum does without counts as well.
+        """
         own = next((c for c in plain.result.candidates if c.kernel == self.choice.name), None)
         if own is None or own.time_us is None or final.result.time_us is None:
             return None
@@ -70,25 +73,30 @@ class Sum:
             box.data = loop
         a, b = (lowering.to_dtype(x.value, torch.float32) for x in (self.call.a, self.call.b))
         terms = _lowered(aten.mul.Tensor, lowering.unsqueeze(a, -1), lowering.unsqueeze(b, -3))
-        return lowering.to_dtype(_lowered(aten.sum.dim_IntList, terms, [-2]), self.call.a.dtype)
+        product = lowering.to_dtype(_lowered(aten.sum.dim_IntList, terms, [-2]), self.call.a.dtype)
+        return with_bias(product, self.call) if self.call.bias else product
 
 
-def without_bias_if_faster(site: Site, decision: Decision) -> tuple[Site, Decision] | None:
-    """The bare product, where the next kernel could add the bias and that would be faster."""
-    problem, result = site.problem, decision.result
-    is_free = result.backend == "catlass" and not needs_epilogue(problem)  # One row, on the cube.
-    if is_free or not V.graph.current_node.meta.get(KEPT_BIAS):
+def without_bias(site: Site) -> Site | None:
+    """The bare product, where Inductor would have had the next kernel add the bias."""
+    if not _has_kept_bias():
         return None
-    bare = Site(
-        dataclasses.replace(problem, op="mm", bias=None, alpha=1.0, beta=1.0),
+    return Site(
+        dataclasses.replace(site.problem, op="mm", bias=None, alpha=1.0, beta=1.0),
         dataclasses.replace(site.call, bias=None),
         site.layout,
         is_optional=True,
     )
-    found = bare.tune()
-    if found.result.time_us and result.time_us and found.result.time_us < result.time_us:
-        return bare, found
-    return None
+
+
+def has_free_bias(site: Site, decision: Decision) -> bool:
+    """One row, which the cube cores add."""
+    return decision.result.backend == "catlass" and not needs_epilogue(site.problem)
+
+
+def is_faster(one: Decision, other: Decision) -> bool:
+    ours, theirs = one.result.time_us, other.result.time_us
+    return bool(ours and theirs and ours < theirs)
 
 
 def with_bias(product: Any, call: Call) -> Any:
@@ -97,6 +105,10 @@ def with_bias(product: Any, call: Call) -> Any:
     if call.beta == 0:
         return scaled
     return _lowered(aten.add.Tensor, scaled, _lowered(aten.mul.Tensor, call.bias.value, call.beta))
+
+
+def _has_kept_bias() -> bool:
+    return bool(V.graph.current_node.meta.get(KEPT_BIAS))
 
 
 def _lowered(target: Any, *arguments: Any) -> Any:
