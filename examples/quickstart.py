@@ -4,9 +4,9 @@ import torch
 
 import torch_npu_inductor
 
-layers = torch.nn.Linear(512, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256)
+layers = torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)
 model = torch.nn.Sequential(*layers).half().requires_grad_(False)
-x = torch.randn(128, 512).half().to("npu")
+x = torch.randn(16, 1024).half().to("npu")
 
 torch_npu_inductor.enable()
 model = torch.compile(model.to("npu"), backend="inductor", mode="max-autotune")

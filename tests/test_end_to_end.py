@@ -66,7 +66,7 @@ def test_the_example_runs_from_a_built_wheel(tmp_path):
     )
     lines = [line.split() for line in done.stdout.splitlines()]
     assert [line[:4] for line in lines] == [
-        ["addmm", "128", "1024", "512"],
-        ["addmm", "128", "256", "1024"],
+        ["addmm", "16", "4096", "1024"],
+        ["addmm", "16", "1024", "4096"],
     ]
     assert all(line[4].startswith("catlass") and line[-1] == "(simulated)" for line in lines)
