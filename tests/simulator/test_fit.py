@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 
+import numpy as np
 import pytest
 
 from catlass_templates import chip_named
@@ -52,11 +53,30 @@ def test_held_out_rows_do_not_touch_the_fit(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "retype",
+    [
+        lambda text: text.replace(",", ";").replace(".", ",").encode(),
+        lambda text: text.replace(",", "\t").upper().encode("utf-16"),
+        lambda text: ("Times on our card\n\n" + text.replace("\n", "\r\n,,\r\n")).encode(),
+        lambda text: text.replace("12288", '"12,288"').replace("4096,", "4096.0,").encode(),
+        lambda text: text.replace("\n", "\nFloat16,").replace("m,", "DType,m,", 1).encode(),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(retype, tmp_path):
+    path = write_table(tmp_path / "times.csv")
+    expected = dataclasses.astuple(fit_matmul_model.read(path, None, CHIP))
+    path.write_bytes(retype(path.read_text()))
+    np.testing.assert_equal(dataclasses.astuple(fit_matmul_model.read(path, None, CHIP)), expected)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("m,n,k,time_us\n1,2,3,4\n", "has 1 such"),
         ("m,n,k,time_us\n" + "1,2,3,4\n" * 12 + "1,2,x,4\n", "line 14"),
         ("m,n,k,time_us\n" + "1,2,3,0\n" * 12, "line 2.*not positive"),
+        ("m;n;k;time_us\n" + "1;2;3;1,234\n" * 12, "time_us is '1,234'"),
+        ("m,n,k,time_us\n" + "1,2,3,4,5\n" * 12, "line 2 has more cells"),
         ("m,n,k\n" + "1,2,3\n" * 12, "needs m, n, k and time_us"),
         ("source,m,n,k,time_us\na,1,2,3,4\nb,1,2,3,4\n", "--source: a, b"),
     ],

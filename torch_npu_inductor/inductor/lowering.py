@@ -85,7 +85,7 @@ def _tuned(site: Site, as_sum: "rewrites.Sum | None", unsettled: Call) -> Any | 
         site.emit(plain)
         return triton[plain.result.kernel][1].output_node()
     of_sum = bare.tune(sums) if bare and sums else plain
-    is_sum = bool(sums) and of_sum.result.kernel == sums[0].name
+    is_sum = any(of_sum.result.kernel == each.name for each in sums)
     fused = None if is_sum else fusion.tune(site, plain)
     decision = fused.decision if fused else plain
     if as_sum and sums and (result := as_sum.result_if_faster(of_sum, decision)):

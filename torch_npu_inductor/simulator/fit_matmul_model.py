@@ -1,6 +1,5 @@
 """Fits the simulator's model of ATen's matmul times to measurements, and reports its error."""
 
-import csv
 import dataclasses
 import json
 import re
@@ -11,13 +10,17 @@ import numpy as np
 import typer
 
 from catlass_templates import Chip, chip_named
+from torch_npu_inductor import sheets
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
 from torch_npu_inductor.simulator.clock.launch import GAP_NS
 from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul, built_in, time_ns
 
 _ITEMSIZE = 2
+_DTYPES = ("bf16", "bfloat16", "fp16", "float16", "half")
 _FEWEST_ROWS = 12
+_MOST_BYTES, _MOST_LINES = 16 << 20, 100_000
+_DECIMAL_COMMA = re.compile(r"[0-9]+,(?![0-9]{3}$)[0-9]+")  # 1,234 alone could be thousands.
 _RATES = {"cube_efficiency": 0.8, "hbm_efficiency": 0.7, "l2_bytes_per_cycle": 100, "overlap": 2}
 
 
@@ -54,13 +57,48 @@ def missed_bytes(matmul: Matmul, cache: str, chip: Chip) -> int:
     return weight if rotation and int(rotation[1]) * weight + others > chip.l2_bytes else 0
 
 
+def _rows(path: Path) -> dict[int, dict[str, str]]:
+    """Each row's cells by their columns, under its line."""
+    table = sheets.Table.find(path, sheets.read_bytes(path, _MOST_BYTES), _is_header)
+    if table is None:
+        raise BadMeasurements(f"{path} needs m, n, k and time_us in a header. Add that line.")
+    columns, rows = table.columns, {}
+    for line, row in table.rows(_MOST_LINES):
+        cells = list(map(sheets.clean, row))
+        if any(cells[len(columns) :]):
+            raise BadMeasurements(
+                f"{table.where(line)} has more cells than the header. "
+                f"Quote any value that holds {table.delimiter!r}."
+            )
+        if not sheets.is_blank(cells) and not _is_header(set(map(sheets.column_name, cells))):
+            rows[line] = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+    return rows
+
+
+def _is_header(columns: set[str]) -> bool:
+    return {"m", "n", "k", "timeus"} <= columns
+
+
+def _size(row: dict[str, str], column: str) -> int:
+    text = row.get(column, "1" if column == "batch" else "")
+    if (size := sheets.whole_number(text)) is None:
+        raise ValueError(f"{column} is {text!r}, not a whole number")
+    return size
+
+
+def _time_us(text: str, decimal_mark: str) -> float:
+    if not re.fullmatch(rf"\+?(?=.?[0-9])[0-9]*([{decimal_mark}][0-9]*)?([eE][-+]?[0-9]+)?", text):
+        raise ValueError(f"time_us is {text!r}, not a number such as 1234{decimal_mark}5")
+    return float(text.replace(",", "."))
+
+
 def read(path: Path, source: str | None, chip: Chip) -> Measurements:
-    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        rows = {
-            line: row
-            for line, row in enumerate(csv.DictReader(file), 2)
-            if row.get("dtype", "bf16") in ("bf16", "fp16") and source in (None, row.get("source"))
-        }
+    rows = {
+        line: row
+        for line, row in _rows(path).items()
+        if row.get("dtype", "bf16").lower().removeprefix("torch.") in _DTYPES
+        and source in (None, row.get("source"))
+    }
     sources = sorted({row.get("source") or "" for row in rows.values()})
     if len(sources) > 1:
         raise BadMeasurements(
@@ -71,22 +109,21 @@ def read(path: Path, source: str | None, chip: Chip) -> Measurements:
         raise BadMeasurements(
             f"{path} has {len(rows)} such fp16 or bf16 rows. Give at least {_FEWEST_ROWS}."
         )
+    has_commas = any(_DECIMAL_COMMA.fullmatch(row.get("timeus", "")) for row in rows.values())
     table = []
     for line, row in rows.items():
         try:
-            sizes = [*(int(row[name]) for name in "mnk"), int(row.get("batch") or 1)]
-            time_us = float(row["time_us"])
-            gap_ns = GAP_NS if "event" in (row.get("timing") or "") else 0
+            sizes = [_size(row, name) for name in ("m", "n", "k", "batch")]
+            time_us = _time_us(row.get("timeus", ""), "," if has_commas else ".")
+            gap_ns = GAP_NS if "event" in row.get("timing", "").lower() else 0
             if not (min(sizes) > 0 and gap_ns < time_us * 1e3 < np.inf):
                 raise ValueError("a size or the time is not positive")
-            missed = missed_bytes(Matmul(*sizes), row.get("cache") or "flushed", chip)
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadMeasurements(
-                f"{path}, line {line}: {error}. Each row needs m, n, k and time_us."
-            ) from None
+            missed = missed_bytes(Matmul(*sizes), row.get("cache", "flushed").lower(), chip)
+        except ValueError as error:
+            raise BadMeasurements(f"{path}, line {line}: {error}. Correct it.") from None
         table.append((*sizes, missed, time_us * 1e3 - gap_ns))
     *columns, missed_column, times = np.array(table).T
-    includes_host = any(row.get("timing") == "host_wall_clock" for row in rows.values())
+    includes_host = any(row.get("timing", "").lower() == "host_wall_clock" for row in rows.values())
     return Measurements(Matmul(*columns), missed_column, times, includes_host)
 
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from catlass_templates import Problem
-from torch_npu_inductor.cli.shapes import profiles, rows, text
+from torch_npu_inductor import sheets
+from torch_npu_inductor.cli.shapes import profiles, rows
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, Row, shape_from_fields
-from torch_npu_inductor.cli.shapes.text import BadShapes, Table
+from torch_npu_inductor.sheets import BadShapes, Table
 from torch_npu_inductor.tuning.store import file_format
 
 __all__ = ["BadShapes", "Listed", "Listing", "problem_from_fields", "read_listing", "read_problems"]
@@ -71,7 +72,7 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
         sizes = dict(zip("mnk", shape.groups(), strict=True))
         listing.rows = [(argument, shape_from_fields({**listing.defaults, **sizes}, argument))]
         return listing
-    content = text.read_bytes(path, profiles.MOST_BYTES)
+    content = sheets.read_bytes(path, profiles.MOST_BYTES)
     if file_format.is_tuning_file(content):
         listing.rows = _entries(path, content)
     else:
@@ -82,7 +83,7 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
                 "or give a profiler's kernel_details.csv or op_summary_*.csv."
             )
         if rows.is_header(set(table.columns)):
-            text.require_size(path, len(content), MOST_FILE_BYTES)
+            sheets.require_size(path, len(content), MOST_FILE_BYTES)
             listing.rows = rows.read_rows(table, listing.defaults, listing.notes)
         else:
             listing.tasks = profiles.read_tasks(table, listing.notes)
@@ -102,7 +103,7 @@ def problem_from_fields(row: Mapping[str, str], where: str) -> Problem:
 
 
 def _entries(path: Path, content: bytes) -> list[Row]:
-    text.require_size(path, len(content), file_format.MOST_BYTES)
+    sheets.require_size(path, len(content), file_format.MOST_BYTES)
     found: dict[Problem, None] = {}
     for entry in file_format.entries_in(file_format.parse(content, path)):
         found[entry.problem] = None

@@ -3,13 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import TypeVar
 
 from catlass_templates import DType, Problem
 from catlass_templates.operands import is_transposed
 from catlass_templates.problem import Format
-from torch_npu_inductor.cli.shapes.text import BadShapes, Table, clean, column_name
+from torch_npu_inductor.sheets import (
+    BadShapes,
+    Table,
+    clean,
+    column_name,
+    is_blank,
+    may_be_rounded,
+    whole_number,
+)
 from torch_npu_inductor.tuning.store import file_format
 
 MOST_SHAPES = 20_000
@@ -41,10 +48,6 @@ _TRUTHS = _spelled(
 _FORMATS = _spelled((Format.ND, "nd"), (Format.FRACTAL_NZ, "fractal_nz nz"))
 _LISTS_SIZES = {"ends": False, "sizes": True}
 _NARROW_FLOAT = re.compile(r"(torch\.)?(float|fp)[48](?![0-9]).*", re.IGNORECASE)
-# Spreadsheets group thousands, and pandas writes 4096.0.
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,20}|[0-9]{1,3}(?:[, _'\u2019][0-9]{3})+)(?:[.,]0{1,2})?")
-_EXPONENT = re.compile(r"[0-9]([.,][0-9]{1,20})?[eE]\+?[0-9]{1,2}")
-_CELL_ERROR = re.compile(r"#N/A|#[A-Z0-9/]+[!?]|#{3,}")  # A spreadsheet's, not a comment.
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|[合总小]计|总和) ?:?", re.IGNORECASE)
 
 
@@ -87,7 +90,7 @@ def read_rows(table: Table, defaults: Mapping[str, str], notes: list[str]) -> li
     left_out: dict[str, list[int]] = {}
     for line, cells in table.rows(_MOST_LINES):
         cells, where = list(map(clean, cells)), table.where(line)
-        if _is_blank(cells) or is_header({cell.lower() for cell in cells}):
+        if is_blank(cells) or is_header({cell.lower() for cell in cells}):
             continue
         given = {name: cells[at] for name, at in places.items() if at < len(cells) and cells[at]}
         if _TOTAL.fullmatch(next(filter(None, cells))):
@@ -105,7 +108,7 @@ def read_rows(table: Table, defaults: Mapping[str, str], notes: list[str]) -> li
             rows.append((where, _exact(given, where)))
         else:
             rows.append((where, shape_from_fields({**defaults, **given}, where)))
-            rounded += filter(_may_be_rounded, (given[name] for name in "mnk"))
+            rounded += filter(may_be_rounded, (given[name] for name in "mnk"))
     if rounded:
         notes.append(f"Took {some_of(rounded)} as exact, though a spreadsheet may have rounded.")
     for why, lines in left_out.items():
@@ -132,20 +135,6 @@ def _places(table: Table, notes: list[str]) -> dict[str, int]:
     return places
 
 
-def _is_blank(row: list[str]) -> bool:
-    return not any(row) or (row[0].startswith(("#", "```")) and not _CELL_ERROR.fullmatch(row[0]))
-
-
-def _with_exponent(text: str) -> Decimal | None:
-    return Decimal(text.replace(",", ".")) if _EXPONENT.fullmatch(text) else None
-
-
-def _may_be_rounded(text: str) -> bool:
-    """A spreadsheet saves 151936 as it shows it, which may be 1.52E+05."""
-    number = _with_exponent(text)
-    return number is not None and int(number.as_tuple().exponent) > 0
-
-
 def _dtype(text: str) -> DType | None:
     return DTYPES.get(text.lower().removeprefix("torch."))
 
@@ -153,10 +142,7 @@ def _dtype(text: str) -> DType | None:
 def shape_from_fields(row: Mapping[str, str], where: str) -> Shape:
     def size(column: str, default: str = "") -> int:
         text = row.get(column, "").strip() or default
-        number, exact = _WHOLE_NUMBER.fullmatch(text), _with_exponent(text)
-        value = int(re.sub("[^0-9]", "", number[1])) if number else 0
-        if exact is not None and exact == int(exact):
-            value = int(exact)
+        value = whole_number(text) or 0
         if not 1 <= value <= LARGEST_SIZE:
             raise BadShapes(
                 f"{where}: {column} is {repr(text) if text else 'missing'}. "

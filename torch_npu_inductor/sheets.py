@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import charset_normalizer
@@ -20,6 +21,10 @@ _CHUNK = 1 << 20
 _CONTENT = re.compile(r"[^\n\t ,;|]")
 # Chinese input methods type digits, letters and commas at full width.
 _HALF_WIDTH = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+# Spreadsheets group thousands, and pandas writes 4096.0.
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,20}|[0-9]{1,3}(?:[, _'\u2019][0-9]{3})+)(?:[.,]0{1,2})?")
+_EXPONENT = re.compile(r"[0-9]([.,][0-9]{1,20})?[eE]\+?[0-9]{1,2}")
+_CELL_ERROR = re.compile(r"#N/A|#[A-Z0-9/]+[!?]|#{3,}")  # A spreadsheet's, not a comment.
 
 
 class BadShapes(Error, ValueError):
@@ -53,6 +58,27 @@ def clean(cell: str) -> str:
 def column_name(title: str) -> str:
     """`Out dtype`, `out_dtype` and `outdtype` are one column."""
     return re.sub(r"[\s_-]|[:*]$", "", clean(title).lower())
+
+
+def is_blank(row: list[str]) -> bool:
+    return not any(row) or (row[0].startswith(("#", "```")) and not _CELL_ERROR.fullmatch(row[0]))
+
+
+def _with_exponent(text: str) -> Decimal | None:
+    return Decimal(text.replace(",", ".")) if _EXPONENT.fullmatch(text) else None
+
+
+def may_be_rounded(text: str) -> bool:
+    """A spreadsheet saves 151936 as it shows it, which may be 1.52E+05."""
+    number = _with_exponent(text)
+    return number is not None and int(number.as_tuple().exponent) > 0
+
+
+def whole_number(text: str) -> int | None:
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        return int(re.sub("[^0-9]", "", number[1]))
+    exact = _with_exponent(text)
+    return int(exact) if exact is not None and exact == int(exact) else None
 
 
 @dataclass(frozen=True)
