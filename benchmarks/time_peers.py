@@ -185,11 +185,10 @@ def main() -> None:
                     times.append(time)
                     print(f"{time:10.1f}  {sample.name}", flush=True)
             ratios += [our_us / min(times)] if times else []
-    if ratios:
-        print(
-            f"Our time over the best peer's, on {len(ratios)} of {len(problems)} shapes: ", end=""
-        )
-        print(f"{geometric_mean(ratios):.3f} in the geometric mean, {max(ratios):.3f} at worst.")
+    if not ratios:
+        raise SystemExit("No peer ran. --peers must match a name such as 'example 00_basic'.")
+    print(f"Our time over the best peer's, on {len(ratios)} of {len(problems)} shapes: ", end="")
+    print(f"{geometric_mean(ratios):.3f} in the geometric mean, {max(ratios):.3f} at worst.")
 
 
 if __name__ == "__main__":
