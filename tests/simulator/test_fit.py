@@ -58,6 +58,7 @@ def test_held_out_rows_do_not_touch_the_fit(tmp_path):
         lambda text: text.replace(",", ";").replace(".", ",").encode(),
         lambda text: text.replace(",", "\t").upper().encode("utf-16"),
         lambda text: ("Times on our card\n\n" + text.replace("\n", "\r\n,,\r\n")).encode(),
+        lambda text: text.replace("\n", "\n# a, b, c, d, e, f, g\n", 1).encode(),
         lambda text: text.replace("12288", '"12,288"').replace("4096,", "4096.0,").encode(),
         lambda text: text.replace("\n", "\nFloat16,").replace("m,", "DType,m,", 1).encode(),
     ],

@@ -65,13 +65,14 @@ def _rows(path: Path) -> dict[int, dict[str, str]]:
     columns, rows = table.columns, {}
     for line, row in table.rows(_MOST_LINES):
         cells = list(map(sheets.clean, row))
+        if sheets.is_blank(cells) or _is_header(set(map(sheets.column_name, cells))):
+            continue
         if any(cells[len(columns) :]):
             raise BadMeasurements(
                 f"{table.where(line)} has more cells than the header. "
                 f"Quote any value that holds {table.delimiter!r}."
             )
-        if not sheets.is_blank(cells) and not _is_header(set(map(sheets.column_name, cells))):
-            rows[line] = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+        rows[line] = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
     return rows
 
 
