@@ -20,6 +20,7 @@ from catlass_templates import Chip, DType, KernelConfig, Problem, candidates, ch
 from catlass_templates.operands import is_transposed
 from torch_npu_inductor import installation
 from torch_npu_inductor.ops import operator_for
+from torch_npu_inductor.outputs import check_outputs
 from torch_npu_inductor.simulator import ascendc, control, runtime
 from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.simulator.clock.launch import GAP_NS
@@ -165,6 +166,7 @@ def main() -> None:
     parser.add_argument("--candidates", type=int, default=6, help="configs run for each shape")
     parser.add_argument("--picture", type=Path, default=Path("build/roofline.png"))
     options = parser.parse_args()
+    check_outputs([options.picture], [options.vendor])
     if not installation.is_simulated():
         print("These figures are of the simulator's clock. Set NPU_INDUCTOR_SIMULATOR=on.")
         return

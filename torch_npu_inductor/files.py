@@ -1,15 +1,27 @@
-"""Writing files so that no reader, and no crash, ever sees half of one."""
+"""Reading files within a limit, and writing them so that no reader or crash sees half of one."""
 
 import contextlib
 import errno
 import fcntl
 import glob
+import io
 import os
 import stat
 import uuid
 import warnings
 from pathlib import Path
 from typing import BinaryIO
+
+CHUNK_BYTES = 1 << 20
+
+
+def read_at_most(file: BinaryIO, most: int, start: bytes = b"") -> bytes:
+    """`start`, then more of the file. Unlike `file.read(most)`, it reserves only what it gets."""
+    content = io.BytesIO()
+    content.write(start)
+    while chunk := file.read(max(0, min(CHUNK_BYTES, most - content.tell()))):
+        content.write(chunk)
+    return content.getvalue()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import os
+import random
+import tracemalloc
 
 import pytest
 
@@ -87,12 +90,89 @@ def test_a_file_as_people_save_it(tmp_path, content):
         ("m,n,k,out_dtype\n1,2,3,bf16\n", "no operator takes float16 to bfloat16"),
         ("m,n,k,problem\n1,2,3,{}\n", "line 2: problem is damaged"),
         ("m,n,k\n", "no shapes"),
+        ("dtype,m,n,k\nfp64,1,2,3\n", "dtype is 'fp64'"),
+        ("op,m,n,k\nmm,1,2,3\nadmm,1,2,3\n", "line 3: op is 'admm'.*rename the column"),
+        ('m,n,k,note\n1,2,3,"open\n4,5,6,\n', "line 2 opens a quote"),
+        ("m,n,k\n1,2,3\n".encode("utf-16-le"), "UTF-16 without its mark.*in UTF-8"),
+        ("x|m|n|k|us\ncafé|1|2|3|4\n".encode("latin-1"), "as Latin-1 than as GBK.*in UTF-8"),
         (b"PK\x03\x04", "Save it as CSV"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place_and_the_fix(tmp_path, content, message):
     with pytest.raises(Error, match=message):
         read(tmp_path, content)
+
+
+def sizes_in(tmp_path, content):
+    return [(problem.m, problem.n, problem.k) for problem in read(tmp_path, content)]
+
+
+LATIN_WORDS = ["µs", "½", "é", "Größe", "±2°", "x"]
+CHINESE_WORDS = ["备注", "上", "本", "備註", "注意力\uff0c投影", "x"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk", "latin-1"])
+def test_short_lists_with_labels_in_each_encoding(tmp_path, encoding):
+    words = {"gbk": CHINESE_WORDS, "latin-1": LATIN_WORDS}.get(
+        encoding, [*CHINESE_WORDS, *LATIN_WORDS, "✓", "🙂", "coding: gbk"]
+    )
+    pick = random.Random(encoding).choice
+    for _ in range(80):
+        shapes = [tuple(pick([1, 64, 768]) for _ in "mnk") for _ in range(pick([1, 1, 3]))]
+        at, delimiter = pick([0, 3]), pick([",", ";", "\t", " | "])
+        rows = [[*row[:at], pick(words), *row[at:]] for row in ["mnk", *shapes]]
+        text = pick(["\n", "\r\n"]).join(delimiter.join(map(str, row)) for row in rows)
+        assert sizes_in(tmp_path, (text + pick(["", "\n"])).encode(encoding)) == shapes, text
+
+
+TITLES = "problem op batch B dtype layout bias out_dtype b_format group_list N type"
+
+
+@pytest.mark.parametrize("title", TITLES.split())
+def test_a_column_of_labels_may_have_any_title(tmp_path, title):
+    (tmp_path / "shapes.csv").write_text(f"{title},m,n,k\nqkv,8,16,24\n#2,8,16,32\n")
+    found = read_listing(str(tmp_path / "shapes.csv")).problems()
+    assert found.problems == [Problem.dense(8, 16, 24), Problem.dense(8, 16, 32)]
+    assert any(note.startswith(f"Skipped the column {title}") for note in found.notes)
+
+
+@pytest.mark.parametrize(
+    "content, ks",
+    [
+        ("m,n,k,problem\n1,2,3,{qkv}\n", [3]),
+        ("m,n,k,op,batch\n1,2,3,q_proj,prefill\n1,2,4,bmm1,decode\n", [3, 4]),
+        ("name,m,n,k\nsum,1,2,3\nTotal,1,2,4\nmean,1,2,5\n#4,1,2,6\n", [3, 4, 5, 6]),
+        ("name,m,n,k\na,1,2,3\nb,1,2,4\nsum,2,4,7\nmean,1,2,3.5\ntotal,,,7\n", [3, 4]),
+        ("x,m,n,k\n" + "a,1,2,3\nb,1,2,4\nSubtotal,2,4,7\n" * 2 + "Total,4,8,14", [3, 4, 3, 4]),
+        ("name,m,n,k\n# one, two, three, four, five\na,1,2,3\n", [3]),
+        ("op,m,n,k\nmm,1,2,3\n#addmm,1,2,4\n", [3]),
+        ("dtype,m,n,k\nbf16,1,2,3\n# bf16,1,2,4\n", [3]),
+        ("m,n,k\n1,2,3\n#1,2,4\n", [3]),
+    ],
+)
+def test_a_label_loses_no_shape_and_a_total_or_a_comment_adds_none(tmp_path, content, ks):
+    assert [k for _, _, k in sizes_in(tmp_path, content)] == ks
+
+
+@pytest.mark.parametrize(
+    "start, size, message, most_mib",
+    [
+        ("m,n,k\n1,x,3\n", 12, "n is 'x'", 4),
+        ("m,n,k\n", 1 << 30, "over 16 MiB", 128),
+        ('{"recorded": [', 1 << 30, "over 256 MiB", 128),
+        ("Type,Duration(us)\n", 3 << 30, "over 2,048 MiB", 128),
+    ],
+)
+def test_a_file_is_given_no_more_memory_than_it_needs(tmp_path, start, size, message, most_mib):
+    (path := tmp_path / "shapes").write_text(start)
+    os.truncate(path, size)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadShapes, match=message):
+            read_listing(str(path))
+        assert tracemalloc.get_traced_memory()[1] < most_mib << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_dtype_option_fills_only_empty_cells(tmp_path):

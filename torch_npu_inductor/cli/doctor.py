@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import typer
-from rich.markup import escape
 from rich.table import Table
+from rich.text import Text
 
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.options import AsJson
@@ -45,8 +45,7 @@ def print_findings(checks: list[Check]) -> None:
     for _ in range(3):
         table.add_column(overflow="fold")
     for check in checks:
-        status = f"[{_COLOURS[check.status]}]{check.status}[/]"
-        table.add_row(status, check.name, escape(check.detail))
+        table.add_row(Text(check.status, _COLOURS[check.status]), check.name, check.detail)
     wide_console().print(table)
 
 

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 from rich import box
-from rich.markup import escape
 from rich.table import Table
 
 import catlass_templates
@@ -73,7 +72,7 @@ def explain(
     shown = left_out if show_all else left_out[:_LEFT_OUT_SHOWN]
     for each in (*tried, *shown):
         times = map(tables.microseconds, (each.predicted_us, each.time_us))
-        table.add_row(escape(each.kernel), *times, escape(each.verdict))
+        table.add_row(each.kernel, *times, each.verdict)
     console = tables.wide_console()
     console.print(table)
     if hidden := len(left_out) - len(shown):

@@ -1,36 +1,34 @@
 """Writes tuning results as JSON, as CSV and as a picture."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from catlass_templates import Problem
 from torch_npu_inductor.cli.shapes import BadShapes, Listed, problem_from_fields
 from torch_npu_inductor.cli.shapes.rows import fields_of
 from torch_npu_inductor.cli.tables import shape_of
+from torch_npu_inductor.csv_text import as_csv
 from torch_npu_inductor.errors import BadSetting
-from torch_npu_inductor.files import write_atomically
+from torch_npu_inductor.outputs import check_outputs, write_output
+from torch_npu_inductor.pictures import drawing
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning.store.file_format import problem_fields
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PICTURE_KINDS = (".png", ".svg", ".pdf")
 _MOST_LABELLED = 60
 _COLUMNS = "backend kernel time_us aten_time_us simulated source reason"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_places(table: Path | None, picture: Path | None, taken: Sequence[Path | None]) -> None:
     """Finds a mistake in the names before the tuning, not after it."""
     if picture and picture.suffix.lower() not in _PICTURE_KINDS:
         raise BadSetting(f"--picture is {picture}. End it in {', '.join(_PICTURE_KINDS)}.")
-    for path in filter(None, (table, picture)):
-        if path.is_dir() or path.resolve() in [other.resolve() for other in taken if other]:
-            raise BadSetting(
-                f"{path} is a folder, the shapes or the tuning file. Name another file."
-            )
+    check_outputs([table, picture], taken)
 
 
 def as_dicts(listed: Listed, results: Sequence[TuningResult]) -> list[dict[str, Any]]:
@@ -52,11 +50,7 @@ def write_csv(path: Path, listed: Listed, results: Sequence[TuningResult]) -> No
             row |= {f"profile_{name}": value for name, value in profiled.to_dict().items()}
         row["problem"] = "" if _cells_say_all(problem) else json.dumps(problem_fields(problem))
         rows.append({column: _cell(value) for column, value in row.items()})
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    _write(path, text.getvalue().encode())
+    write_output(path, as_csv(rows, "\n"))
 
 
 def _cells_say_all(problem: Problem) -> bool:
@@ -67,20 +61,19 @@ def _cells_say_all(problem: Problem) -> bool:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return f"'{value}"  # A template's name, say, which a spreadsheet must not run.
     return f"{value:.2f}" if isinstance(value, float) else value
 
 
 def draw(path: Path, results: Sequence[TuningResult]) -> None:
     """For each shape, the best CATLASS kernel's time and ATen's, on a logarithmic scale."""
-    from matplotlib.figure import Figure
+    with drawing(path, (9, 1.6 + 0.3 * min(len(results), _MOST_LABELLED)), dpi=120) as figure:
+        _draw_times(figure, results)
+
+
+def _draw_times(figure: "Figure", results: Sequence[TuningResult]) -> None:
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
     labelled = len(results) <= _MOST_LABELLED
-    figure = Figure(
-        figsize=(9, 1.6 + 0.3 * min(len(results), _MOST_LABELLED)), layout="constrained"
-    )
     axes = figure.subplots()
     for backend, label, style in ("aten", "ATen", "oC7"), ("catlass", "best CATLASS kernel", "DC0"):
         times = [
@@ -105,13 +98,3 @@ def draw(path: Path, results: Sequence[TuningResult]) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    content = io.BytesIO()
-    figure.savefig(content, format=path.suffix[1:].lower(), dpi=120)
-    _write(path, content.getvalue())
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        write_atomically(path, content)
-    except OSError as error:
-        raise BadSetting(f"Cannot write {path}: {error.strerror}. Name another place.") from None

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
-from rich.markup import escape
 from rich.table import Table
+from rich.text import Text
 
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.doctor import findings, print_findings
 from torch_npu_inductor.cli.options import AsJson, ChipName, open_device
 from torch_npu_inductor.cli.tables import microseconds, progress, wide_console
-from torch_npu_inductor.errors import BadSetting
+from torch_npu_inductor.outputs import check_outputs, is_stream, write_output
 
 if TYPE_CHECKING:
     from torch_npu_inductor.cli.selftest_run import Verdict
@@ -39,6 +39,7 @@ def selftest(
     as_json: AsJson = False,
 ) -> None:
     """Build, check and time every kernel family, and write a report. Exits with 1 on a failure."""
+    check_outputs([output])
     if chip is not None:
         open_device(chip)
     checks = list(findings())
@@ -49,7 +50,7 @@ def selftest(
         "doctor": [dataclasses.asdict(check) for check in checks],
         "kernels": [],
     }
-    _write(report, output)
+    _write_so_far(report, output)
     faults = [check.name for check in checks if check.status == "error"]
     verdicts = [] if set(faults) & set(_NEEDED_FOR_KERNELS) else _try_kernels(report, output)
     report["passed"] = not faults and all(verdict.failure is None for verdict in verdicts)
@@ -78,18 +79,18 @@ def _try_kernels(report: dict[str, Any], output: Path) -> "list[Verdict]":
         for verdict in selftest_run.verdicts(cases, manager):
             verdicts.append(verdict)
             report["kernels"].append(dataclasses.asdict(verdict))
-            _write(report, output)
+            _write_so_far(report, output)
             advance()
     return verdicts
 
 
+def _write_so_far(report: dict[str, Any], output: Path) -> None:
+    if not is_stream(output):  # A pipe's reader wants one report.
+        _write(report, output)
+
+
 def _write(report: dict[str, Any], output: Path) -> None:
-    try:
-        output.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise BadSetting(
-            f"Cannot write the report to {output}: {error.strerror}. Name another file with -o."
-        ) from None
+    write_output(output, f"{json.dumps(report, indent=2)}\n".encode())
 
 
 def _print_verdicts(verdicts: "list[Verdict]", unit: str) -> None:
@@ -101,9 +102,9 @@ def _print_verdicts(verdicts: "list[Verdict]", unit: str) -> None:
     for verdict in verdicts:
         own, model, aten = verdict.time_us, verdict.predicted_us, verdict.aten_time_us
         table.add_row(
-            "[red]failed[/]" if verdict.failure else "[green]ok[/]",
+            Text("failed", "red") if verdict.failure else Text("ok", "green"),
             verdict.family,
-            escape(verdict.problem),
+            verdict.problem,
             *map(microseconds, (own, model, aten)),
             *(f"{x / y:.2f}" if x and y else "-" for x, y in ((own, model), (aten, own))),
         )
@@ -111,4 +112,4 @@ def _print_verdicts(verdicts: "list[Verdict]", unit: str) -> None:
     console.print(table)
     for verdict in verdicts:
         for note in filter(None, (verdict.failure, *verdict.remarks)):
-            console.print(f"{verdict.family}, {verdict.problem}: {note}", markup=False)
+            console.print(f"{verdict.family}, {verdict.problem}: {note}")

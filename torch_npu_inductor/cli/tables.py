@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.markup import escape
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -31,7 +30,8 @@ _NARROW = 140
 def wide_console() -> Console:
     """Standard output. In a pipe or a log, rows stay on one line."""
     # Not `Console.is_terminal`, which FORCE_COLOR turns on in a log too.
-    return Console(highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)  # Names are text.
 
 
 def shape_of(result: TuningResult) -> str:
@@ -83,7 +83,7 @@ def print_results(
     table.add_column("source", no_wrap=True)
     reasons: dict[str, list[str]] = {}
     for number, (row, (result, *_)) in enumerate(zip(rows, folded.values(), strict=True), 1):
-        table.add_row(str(number), *(escape(row[name]) for name in (*texts, *numbers, "source")))
+        table.add_row(str(number), *(row[name] for name in (*texts, *numbers, "source")))
         if result.reason:
             reasons.setdefault(result.reason, []).append(str(number))
     console.print(table)
@@ -135,7 +135,7 @@ def progress(
 
     On a terminal that is one line, which is not redrawn unless it is `animated`.
     """
-    console, on_terminal = Console(stderr=True), sys.stderr.isatty()
+    console, on_terminal = Console(stderr=True, emoji=False), sys.stderr.isatty()
     animated = animated and on_terminal and console.is_interactive
     counted = (BarColumn(bar_width=12), MofNCompleteColumn()) if total else ()
     display = Progress(

@@ -58,10 +58,11 @@ def trace(
     The timeline is written as a picture and as a trace for ui.perfetto.dev.
     Of a script it shows each kernel's first launch, with the L2 as the script leaves it.
     """
+    files = trace_files.places(output, folder)
     if folder and is_script(folder):
         if (shape, dtype, layout, op, batch, config_name) != (_SHAPE, "float16", "NN", "", 1, None):
             raise BadSetting("A script sets its own sizes and kernels. Drop the matmul's options.")
-        return _trace_script(folder, chip_name, output, as_json)
+        return _trace_script(folder, chip_name, files, as_json)
     if folder and not folder.exists() and folder.name[:1].isdigit():
         shape, folder = folder.name, None  # As `tune` takes it.
     sizes = shape.lower().replace("×", "x").split("x")
@@ -85,10 +86,12 @@ def trace(
 
     matrices = f"{problem.batch} of " if problem.batch > 1 else ""
     what = f"{problem.op} {matrices}{'x'.join(sizes)} {problem.dtype.value} {layout.upper()}"
-    _show(profile, config.name, what, chip, output, as_json)
+    _show(profile, config.name, what, chip, files, as_json)
 
 
-def _trace_script(script: Path, chip_name: str | None, output: Path, as_json: bool) -> None:
+def _trace_script(
+    script: Path, chip_name: str | None, files: tuple[Path, Path], as_json: bool
+) -> None:
     done = ScriptRun("trace", script, chip_name, quiet=as_json)
     if done.findings or done.error:
         with contextlib.redirect_stdout(sys.stderr):
@@ -105,16 +108,17 @@ def _trace_script(script: Path, chip_name: str | None, output: Path, as_json: bo
         " + ".join(firsts),
         f"as {script.name} first launches it",
         done.chip,
-        output,
+        files,
         as_json,
     )
 
 
 def _show(
-    profile: Profile, kernel: str, what: str, chip: Chip, output: Path, as_json: bool
+    profile: Profile, kernel: str, what: str, chip: Chip, files: tuple[Path, Path], as_json: bool
 ) -> None:
     title = f"{kernel}, {what}: {profile.duration_ns / 1e3:.1f} simulated µs on {chip.name}"
-    picture, perfetto = trace_files.write(profile, title, output)
+    picture, perfetto = files
+    trace_files.write(profile, title, picture, perfetto)
     if as_json:
         result = {
             "kernel": kernel,

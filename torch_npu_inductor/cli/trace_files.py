@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch_npu_inductor.cli.trace_profile import PIPES, Profile
-from torch_npu_inductor.errors import BadSetting
+from torch_npu_inductor.outputs import check_outputs, write_output
+from torch_npu_inductor.pictures import drawing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,20 +16,19 @@ if TYPE_CHECKING:
 _FINEST_GAP = 1 / 3000  # Of the picture's width; the spans on both sides are drawn as one.
 
 
-def write(profile: Profile, title: str, stem: Path) -> tuple[Path, Path]:
-    """The paths of the picture and of the trace."""
+def places(stem: Path, script: Path | None = None) -> tuple[Path, Path]:
+    """The paths of the picture and of the trace, if both may be written."""
     name = str(stem).removesuffix(".png").removesuffix(".json")
-    picture, perfetto = Path(f"{name}.png"), Path(f"{name}.json")
+    paths = Path(f"{name}.png"), Path(f"{name}.json")
+    check_outputs(paths, [script])
+    return paths
+
+
+def write(profile: Profile, title: str, picture: Path, perfetto: Path) -> None:
     trace = {"traceEvents": list(_events(profile)), "otherData": {"title": title}}
-    try:
-        perfetto.parent.mkdir(parents=True, exist_ok=True)
-        perfetto.write_text(json.dumps(trace))
-        _figure(profile, title).savefig(picture)
-    except OSError as error:
-        raise BadSetting(
-            f"Cannot write {error.filename}: {error.strerror}. Name another place with --output."
-        ) from None
-    return picture, perfetto
+    write_output(perfetto, json.dumps(trace).encode())
+    with drawing(picture, (12, 7.5), dpi=110) as figure:
+        _draw_timeline(figure, profile, title)
 
 
 def _events(profile: Profile) -> Iterator[dict[str, Any]]:
@@ -52,10 +52,7 @@ def _events(profile: Profile) -> Iterator[dict[str, Any]]:
             yield {"ph": "X", "name": span.instruction, **lane, **times, "args": source}
 
 
-def _figure(profile: Profile, title: str) -> "Figure":
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 7.5), dpi=110, layout="constrained")
+def _draw_timeline(figure: "Figure", profile: Profile, title: str) -> None:
     figure.suptitle(f"{title}\n{profile.verdict}", fontsize=11)
     close_up, overview = figure.subplots(2, sharex=True, height_ratios=(1, 2.5))
 
@@ -75,7 +72,6 @@ def _figure(profile: Profile, title: str) -> "Figure":
     overview.set_yticks([firsts[core] for core in named], named, fontsize=8)
     overview.set_title("all cores", loc="left", fontsize=10)
     overview.set(xlabel="simulated µs", xlim=(0, profile.duration_ns / 1e3))
-    return figure
 
 
 def _draw(axes: "Axes", profile: Profile, lanes: list[tuple[str, str]], thickness: float) -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from torch_npu_inductor.comparison.result import KernelTime, Kind, UntunedMatmul
+from torch_npu_inductor.csv_text import unguarded
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning import size_ranges
 
@@ -23,7 +24,7 @@ _MATMULS = {
 def kernel_times(rows: Sequence[Row], steps: int) -> tuple[KernelTime, ...]:
     times = collections.defaultdict(list)
     for row in rows:
-        times[row["Name"], _kind(row)].append(float(row["Duration(us)"]))
+        times[unguarded(row["Name"]), _kind(row)].append(float(row["Duration(us)"]))
     kernels = [
         KernelTime(name, _per_step(len(each), steps), sum(each) / steps, kind)
         for (name, kind), each in times.items()

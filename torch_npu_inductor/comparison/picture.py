@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from torch_npu_inductor.comparison.result import BASELINE, TUNED, Comparison, KernelTime, shortened
-from torch_npu_inductor.errors import BadSetting
+from torch_npu_inductor.pictures import drawing
 
 _COLOURS = {
     "vendor matmul": "#d55e00",
@@ -20,7 +20,12 @@ _BARS = 12
 
 
 def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    figure = Figure(figsize=(12, 6.5), dpi=110, layout="constrained")
+    named = Path(path) if Path(path).suffix else Path(f"{os.fspath(path)}.png")
+    with drawing(named, (12, 6.5), dpi=110) as figure:
+        _draw_steps(figure, comparison)
+
+
+def _draw_steps(figure: Figure, comparison: Comparison) -> None:
     figure.suptitle(comparison.verdict)
     panels = figure.subplot_mosaic([["both", "both"], [BASELINE, TUNED]], height_ratios=(1, 5))
     panels[TUNED].sharex(panels[BASELINE])
@@ -38,11 +43,6 @@ def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     handles = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise BadSetting(f"Cannot draw to {path}: {error}. Name a file such as step.png.") from None
 
 
 def _draw_kernels(axes: Axes, kernels: tuple[KernelTime, ...]) -> None:
@@ -53,5 +53,5 @@ def _draw_kernels(axes: Axes, kernels: tuple[KernelTime, ...]) -> None:
     for row, kernel in enumerate(bars):
         axes.barh(row, kernel.time_us, 0.4, color=_COLOURS[kernel.kind])
         label = f" {shortened(kernel.name)}, {kernel.calls:g} ×"
-        axes.text(0, row - 0.22, label, fontsize=8, va="bottom", parse_math=False)
+        axes.text(0, row - 0.22, label, fontsize=8, va="bottom")
     axes.set(ylim=(_BARS + 0.5, -0.9), yticks=[])

@@ -12,6 +12,7 @@ import typer
 from catlass_templates import Chip, chip_named
 from torch_npu_inductor import sheets
 from torch_npu_inductor.errors import Error
+from torch_npu_inductor.outputs import check_outputs, write_output
 from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
 from torch_npu_inductor.simulator.clock.launch import GAP_NS
 from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul, built_in, time_ns
@@ -59,7 +60,8 @@ def missed_bytes(matmul: Matmul, cache: str, chip: Chip) -> int:
 
 def _rows(path: Path) -> dict[int, dict[str, str]]:
     """Each row's cells by their columns, under its line."""
-    table = sheets.Table.find(path, sheets.read_bytes(path, _MOST_BYTES), _is_header)
+    with sheets.opened(path) as source:
+        table = sheets.Table.find(source, lambda names: _MOST_BYTES if _is_header(names) else None)
     if table is None:
         raise BadMeasurements(f"{path} needs m, n, k and time_us in a header. Add that line.")
     columns, rows = table.columns, {}
@@ -158,10 +160,16 @@ def main(
 ) -> None:
     """Fits the model to half of the weight shapes, and gives its error on the other half."""
     try:
+        check_outputs([output], [table])
         soc = chip_named(chip)
-        data = read(table, source, soc)
+        fit = _fit_and_report(read(table, source, soc), soc)
+        if output:
+            write_output(output, f"{json.dumps(dataclasses.asdict(fit), indent=2)}\n".encode())
     except Error as error:
         raise SystemExit(str(error)) from None
+
+
+def _fit_and_report(data: Measurements, soc: Chip) -> Coefficients:
     fit, host_ns = fit_model(data, soc)
     errors = relative_errors(data, soc, fit, host_ns)
     shipped = relative_errors(data, soc, built_in(soc), host_ns)
@@ -172,8 +180,7 @@ def main(
     print(f"This fit, held-out rows over twice the shortest time: {summary(errors[long])}")
     print(f"Built-in model, held-out rows: {summary(shipped[data.held_out])}")
     print(f"Built-in model, all rows: {summary(shipped)}")
-    if output:
-        output.write_text(json.dumps(dataclasses.asdict(fit), indent=2) + "\n")
+    return fit
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from catlass_templates import Problem
 from torch_npu_inductor import sheets
-from torch_npu_inductor.cli.shapes import profiles, rows
+from torch_npu_inductor.cli.shapes import lists, profiles
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, Row, shape_from_fields
 from torch_npu_inductor.sheets import BadShapes, Table
@@ -41,6 +41,7 @@ class Listing:
     rows: list[Row] = field(default_factory=list)
     tasks: Mapping[Task, Profiled] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    op_may_be_label: bool = False
 
     def problems(self) -> Listed:
         """It imports torch."""
@@ -51,12 +52,13 @@ class Listing:
         assumed = problems.Assumed(layout, usual.lists_sizes)
         profiled = problems.profiled_problems(self.tasks, assumed, notes)
         made: dict[object, Problem] = {}
-        for where, said in self.rows:
+        rows = problems.without_labels(self.rows, self.op_may_be_label, self.defaults, notes)
+        for where, said in rows:
             if said not in made:
                 made[said] = problems.problem_of(said, where)
         if not (made or profiled):
             raise _nothing_in(self.name, notes)
-        return Listed([*profiled, *(made[said] for _, said in self.rows)], profiled, notes)
+        return Listed([*profiled, *(made[said] for _, said in rows)], profiled, notes)
 
 
 def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> Listing:
@@ -72,19 +74,18 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
         sizes = dict(zip("mnk", shape.groups(), strict=True))
         listing.rows = [(argument, shape_from_fields({**listing.defaults, **sizes}, argument))]
         return listing
-    content = sheets.read_bytes(path, profiles.MOST_BYTES)
-    if file_format.is_tuning_file(content):
-        listing.rows = _entries(path, content)
-    else:
-        table = Table.find(path, content, lambda x: rows.is_header(x) or profiles.is_header(x))
-        if table is None:
+    with sheets.opened(path) as source:
+        if file_format.is_tuning_file(source.head):
+            listing.rows = _entries(path, source.whole(file_format.MOST_BYTES))
+        elif (table := Table.find(source, _most_bytes_under)) is None:
             raise BadShapes(
                 f"{path} has no header with the columns m, n and k. Add one, such as `m,n,k`, "
                 "or give a profiler's kernel_details.csv or op_summary_*.csv."
             )
-        if rows.is_header(set(table.columns)):
-            sheets.require_size(path, len(content), MOST_FILE_BYTES)
-            listing.rows = rows.read_rows(table, listing.defaults, listing.notes)
+        elif lists.is_header(set(table.columns)):
+            listing.rows, listing.op_may_be_label = lists.read(
+                table, listing.defaults, listing.notes
+            )
         else:
             listing.tasks = profiles.read_tasks(table, listing.notes)
     if not (listing.rows or listing.tasks):
@@ -102,8 +103,13 @@ def problem_from_fields(row: Mapping[str, str], where: str) -> Problem:
     return Listing(where, {}, [(where, shape_from_fields(row, where))]).problems().problems[0]
 
 
+def _most_bytes_under(columns: set[str]) -> int | None:
+    if lists.is_header(columns):
+        return MOST_FILE_BYTES
+    return profiles.MOST_BYTES if profiles.is_header(columns) else None
+
+
 def _entries(path: Path, content: bytes) -> list[Row]:
-    sheets.require_size(path, len(content), file_format.MOST_BYTES)
     found: dict[Problem, None] = {}
     for entry in file_format.entries_in(file_format.parse(content, path)):
         found[entry.problem] = None

@@ -9,7 +9,7 @@ from catlass_templates import DType, Problem
 from catlass_templates.problem import FLOAT_DTYPES, Role
 from torch_npu_inductor.cli.shapes import profiles, vendor_calls
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
-from torch_npu_inductor.cli.shapes.rows import Shape, some_of
+from torch_npu_inductor.cli.shapes.rows import Row, Shape, some_of
 from torch_npu_inductor.cli.shapes.vendor_calls import Reading, Unreadable
 from torch_npu_inductor.ops import Operator, operator_for, operators
 from torch_npu_inductor.sheets import BadShapes
@@ -33,14 +33,33 @@ def problem_of(said: Shape | Problem, where: str) -> Problem:
     return problem
 
 
-def _unknown(op: str, where: str) -> BadShapes:
-    return BadShapes(f"{where}: op is {op!r}. Use one of {', '.join(operators())}.")
+def without_labels(
+    rows: list[Row], op_may_be_label: bool, defaults: Mapping[str, str], notes: list[str]
+) -> list[Row]:
+    """A column `op` that names no operator holds labels. In one that does, # starts a comment."""
+    usual = defaults.get("op", "")
+    texts = {said.op for _, said in rows} - {"", usual}
+    if op_may_be_label and texts and not any(_named(text.lstrip("# ")) for text in texts):
+        notes.append("Skipped the column op: it names no operator.")
+        return [
+            (where, dataclasses.replace(said, op=usual) if isinstance(said, Shape) else said)
+            for where, said in rows
+        ]
+    return [row for row in rows if not (isinstance(row[1], Shape) and row[1].op.startswith("#"))]
+
+
+def _named(op: str) -> Operator | None:
+    return operators().get(_NAMESPACES.sub("", op.lower()))
+
+
+def _unknown(op: str, where: str, otherwise: str = "") -> BadShapes:
+    return BadShapes(f"{where}: op is {op!r}. Use one of {', '.join(operators())}{otherwise}.")
 
 
 def _typed(shape: Shape, where: str) -> Problem:
-    named = operators().get(_NAMESPACES.sub("", shape.op.lower()))
+    named = _named(shape.op)
     if shape.op and named is None:
-        raise _unknown(shape.op, where)
+        raise _unknown(shape.op, where, ", or rename the column if it holds labels")
     if named and isinstance(as_named := _example(named, shape), Problem):
         return as_named
     usual = next((problem for _, problem in _examples(shape)), None)

@@ -1,9 +1,11 @@
 """Writes a profile as torch_npu does: kernel_details.csv, and a trace for ui.perfetto.dev."""
 
-import csv
 import json
 from pathlib import Path
 from typing import Any
+
+from torch_npu_inductor.csv_text import as_csv
+from torch_npu_inductor.outputs import write_output
 
 Task = dict[str, Any]
 """A row of kernel_details.csv, by column."""
@@ -13,12 +15,8 @@ _COPIES = ("memcpy", "memset")  # A card's table has only the tasks that cores r
 
 def write_kernel_details(tasks: list[Task], path: Path) -> None:
     rows = [task for task in tasks if task["Name"] not in _COPIES]
-    if not rows:  # torch_npu writes no table without rows.
-        return
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.DictWriter(file, list(rows[0]))
-        table.writeheader()
-        table.writerows(rows)
+    if rows:  # torch_npu writes no table without rows.
+        write_output(path, as_csv(rows, "\r\n"))
 
 
 def write_trace(tasks: list[Task], path: Path) -> None:
@@ -35,4 +33,4 @@ def write_trace(tasks: list[Task], path: Path) -> None:
         place = {"pid": task["Device_id"], "tid": task["Stream ID"]}
         times = {"ts": task["Start Time(us)"], "dur": task["Duration(us)"]}
         events.append({"ph": "X", "name": task["Name"], **place, **times, "args": task})
-    path.write_text(json.dumps(events), encoding="utf-8")
+    write_output(path, json.dumps(events).encode())

@@ -53,7 +53,6 @@ class Recorder:
         """Writes only `trace` if it is given, and else the files of each profile in `folder`."""
         for collected in (*folder.glob(_COLLECTED), *folder.glob(f"*/{_COLLECTED}")):
             rows, output = json.loads(collected.read_text("utf-8")), collected.with_name(_OUTPUT)
-            (trace.parent if trace else output).mkdir(parents=True, exist_ok=True)
             files.write_trace(rows, trace or output / "trace_view.json")
             if not trace:
                 files.write_kernel_details(rows, output / "kernel_details.csv")
