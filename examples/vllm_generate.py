@@ -28,7 +28,7 @@ def main() -> None:
             "cudagraph_mode": "FULL_DECODE_ONLY",
             "cudagraph_capture_sizes": [2],
         },
-        # Otherwise vllm-ascend may stop irqbalance and move the host's interrupts.
+        # For other environments than ours, where vllm-ascend may stop irqbalance.
         additional_config={"enable_cpu_binding": False},
     )
     answers = llm.generate(PROMPTS, vllm.SamplingParams(temperature=0, max_tokens=8))

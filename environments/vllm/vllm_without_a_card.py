@@ -1,7 +1,7 @@
 """Loaded as Python starts in the environment of `make vllm`, so in each of vLLM's processes.
 
-It keeps vLLM on the loopback interface, and stands in for three packages that vllm-ascend imports
-for every model, that no text model calls, and that cannot be installed beside the simulator.
+It guards the host, and stands in for three packages that vllm-ascend imports for every model, that
+no text model calls, and that cannot be installed beside the simulator.
 """
 
 import os
@@ -10,9 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from _torch_npu_inductor_hook import after_import
+import vllm_host_guards
 
-LOOPBACK = "127.0.0.1"
+from _torch_npu_inductor_hook import after_import
 
 
 def stand_in(name: str, **members: Any) -> None:
@@ -38,21 +38,6 @@ def stand_in_for_packages() -> None:
     stand_in("acl.rt", memcpy=None)
 
 
-def refuse_other_hosts(event: str, args: tuple[Any, ...]) -> None:
-    """Sees Python's sockets. GLOO_SOCKET_IFNAME holds gloo's."""
-    if event in ("socket.bind", "socket.connect", "socket.sendto"):
-        address = args[1]
-        if isinstance(address, tuple) and address[0] not in (LOOPBACK, "::1", "localhost"):
-            raise PermissionError(f"This environment keeps vLLM on loopback, not on {address}.")
-
-
-os.environ.update(
-    NPU_INDUCTOR_SIMULATOR="on",
-    VLLM_HOST_IP=LOOPBACK,  # Otherwise vLLM finds its address by aiming a socket at a public one.
-    VLLM_LOOPBACK_IP=LOOPBACK,
-    GLOO_SOCKET_IFNAME="lo",
-    VLLM_NO_USAGE_STATS="1",
-    HF_HUB_OFFLINE="1",
-)
-after_import("vllm.envs", lambda: sys.addaudithook(refuse_other_hosts))
+os.environ["NPU_INDUCTOR_SIMULATOR"] = "on"
+vllm_host_guards.install()
 after_import("vllm_ascend", stand_in_for_packages)

@@ -9,10 +9,7 @@ LIMITS = {
     "max_model_len": 16,
     "max_num_batched_tokens": 16,
     "max_num_seqs": 2,
-    "gpu_memory_utilization": 0.02,
     "skip_tokenizer_init": True,
-    # Otherwise vllm-ascend may stop irqbalance and move the host's interrupts.
-    "additional_config": {"enable_cpu_binding": False},
 }
 GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [2]}}
 # By default vllm-ascend compiles each block of a model before it captures it, which takes long.
@@ -38,6 +35,8 @@ class Generated:
     replays: int
     cache_blocks: int
     report: list
+    binds_cpus: bool
+    memory_share: float
 
 
 def generate(model, prompts, tuned, **options):
@@ -62,6 +61,8 @@ def _generate(model, prompts, tuned, options):
     graph, before = torch.npu.NPUGraph, control.counters()
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
         requests = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
+    from vllm_ascend.ascend_config import get_ascend_config
+
     answers = [request.outputs[0] for request in requests]
     return Generated(
         [list(answer.token_ids) for answer in answers],
@@ -70,4 +71,6 @@ def _generate(model, prompts, tuned, options):
         replay.call_count,
         llm.llm_engine.vllm_config.cache_config.num_gpu_blocks,
         torch_npu_inductor.report(),
+        get_ascend_config().enable_cpu_binding,
+        llm.llm_engine.vllm_config.cache_config.resolved_gpu_memory_utilization,
     )

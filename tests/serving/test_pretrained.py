@@ -31,6 +31,10 @@ def test_vllm_alone_makes_sense(stock, tokenizer):
     assert stock.launched["aten::matmul"] == NEW_TOKENS * (4 * BLOCKS + 1)
 
 
+def test_an_engine_spares_the_host_without_being_asked(stock):
+    assert not stock.binds_cpus and stock.memory_share < 0.05
+
+
 @pytest.mark.parametrize("mode", [NO_GRAPHS, UNCOMPILED_GRAPHS], ids=["eager", "graphs"])
 def test_every_linear_layer_is_tuned_and_nothing_else_changes(mode, prompts, stock):
     tuned = generate(MODEL, prompts, tuned=True, dtype="float16", **mode)

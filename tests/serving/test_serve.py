@@ -24,7 +24,7 @@ def completion(model, **environment):
     for name, value in (LIMITS | GRAPHS | {"port": port}).items():
         command.append(f"--{name}" if value is True else f"--{name}={json.dumps(value)}")
     variables = os.environ | {"NPU_INDUCTOR_EAGER": "1"} | environment
-    with subprocess.Popen([*command, "--host=127.0.0.1"], env=variables) as server:
+    with subprocess.Popen(command, env=variables) as server:
         try:
             wait_for_port(port, server)
             request = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0}
