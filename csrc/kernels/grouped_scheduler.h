@@ -14,7 +14,7 @@ inline bool IsGroupList(const Operand& list) {
   return list.dtype == DType::kInt32 || list.dtype == DType::kInt64;
 }
 
-// Walks the groups of an axis. Whatever the list holds, they stay in order and within the axis.
+// Walks the groups of an axis. A bad list ends the kernel, and the host's next wait raises.
 class Groups {
  public:
   CATLASS_DEVICE Groups(const Matmul& matmul, int64_t length)
@@ -24,11 +24,15 @@ class Groups {
     if (index + 1 >= list_.columns) return false;
     ++index;
     first = end;
-    if (first < length_) {
-      const int64_t value = Read();
-      end = lists_sizes_ ? first + Min(Max(value, int64_t{0}), length_ - first)
-                         : Min(Max(value, first), length_);
+    const int64_t least = lists_sizes_ ? 0 : first;
+    int64_t value = Read();
+    // Only torch._grouped_mm has int32 ends, and it cuts them to the axis.
+    if (list_.dtype == DType::kInt32 && !lists_sizes_) value = Min(value, length_);
+    if (value < least || value - least > length_ - first) {
+      RefuseGroupListThatFallsOrPassesItsAxis();
+      return false;
     }
+    end = first + (value - least);
     return true;
   }
 
@@ -37,6 +41,9 @@ class Groups {
   int64_t end = 0;
 
  private:
+  // Reports of a trap show the function that it is in.
+  CATLASS_DEVICE static void RefuseGroupListThatFallsOrPassesItsAxis() { AscendC::Trap(); }
+
   CATLASS_DEVICE int64_t Read() const {
     const Region entry{0, 0, index, 1, 1};
     return list_.dtype == DType::kInt32 ? list_.At<int32_t>(entry).GetValue(0)

@@ -243,6 +243,10 @@ void Refuse(const char* instruction) {
         [](Core&) { Fail("unsupported", "the simulator does not implement it"); });
 }
 
+void Trap(const char* caller) {
+  Issue(ASCEND_SIM_CALLER, "Trap", [&](Core&) { Fail("limit", "%s stopped the core", caller); });
+}
+
 void FailAssertion(const char* condition) {
   if (current_core) {
     Issue(ASCEND_SIM_CALLER, "assert", [&](Core&) { Fail("limit", "%s is false", condition); });

@@ -37,6 +37,9 @@ void PRINTF(const char* format, Values... values) {
   printf(format, values...);
 }
 
+// The default argument names the caller, for the finding.
+__forceinline__ void Trap(const char* caller = __builtin_FUNCTION()) { AscendSim::Trap(caller); }
+
 template <class T>
 __forceinline__ void DumpTensor(const AscendSim::Tensor<T>& tensor, uint32_t label,
                                 uint32_t count) {

@@ -120,6 +120,7 @@ Registers& CoreRegisters();
 
 ASCEND_SIM_CALL void Refuse(const char* instruction);
 ASCEND_SIM_CALL void FailAssertion(const char* condition);
+ASCEND_SIM_CALL void Trap(const char* caller);
 
 ASCEND_SIM_CALL void ReadScalar(Ref source, void* value);
 ASCEND_SIM_CALL void WriteScalar(Ref destination, const void* value);
