@@ -4,16 +4,42 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from catlass_templates import DType, Problem
 from catlass_templates.families.quant_grouped import GROUPED_MATMUL, GROUPED_MM
 from catlass_templates.problem import FLOAT_DTYPES, Role
+from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops.operands import Tensors
-from torch_npu_inductor.ops.operator import Call, Operand
-from torch_npu_inductor.ops.scaled import ScaledOperator, scaled_product, why_not_without
+from torch_npu_inductor.ops.operator import Call, Operand, first_broken
+from torch_npu_inductor.ops.scaled import (
+    ScaledOperator,
+    dtype_of,
+    line_rule,
+    scaled_product,
+    why_not_without,
+)
 
 _SCALES = {Role.SCALE: "scale", Role.TOKEN_SCALE: "per_token_scale"}
+_MOST_GROUPS = 1024
+
+
+def rules_of_groups(call: Call) -> dict[str, bool]:
+    """For `first_broken`: those of npu_grouped_matmul that hold for any dtype."""
+    a, b, along_k = call.a, call.b, call.b.rank == 2
+
+    def lies(x: Operand, transposed: bool) -> bool:
+        return min(x.shape) <= 1 or x.is_transposed == transposed
+
+    return {
+        **line_rule(call),
+        "group_list is int64": call.extras[Role.GROUP_LIST].dtype is int64,
+        f"there are {_MOST_GROUPS:,} groups at most": call.batch <= _MOST_GROUPS,
+        "x is transposed if, and only if, the groups are along k": lies(a, along_k),
+        "with groups along k, weight is not transposed": not along_k or lies(b, False),
+        "each group has one weight": along_k or b.shape[0] == call.batch,
+        "x and weight agree in k": a.shape[-1] == b.shape[-2],
+    }
 
 
 class GroupedMatmul(ScaledOperator):
@@ -47,6 +73,31 @@ class GroupedMatmul(ScaledOperator):
         elif any(x is not None and x.rank != 2 for x in (bias, scale)):
             call.why_not = "its scale or bias is not a row for each group"
         return call
+
+    def broken_rule(self, call: Call, out: Operand) -> str | None:
+        scale, tokens = (call.extras.get(role) for role in _SCALES)
+        (m, n, _, groups), dtype = call.sizes, call.a.dtype
+        outputs, scales = {dtype}, set[Any]({None})
+        biases = {None, float16 if dtype is float16 else float32}
+        if dtype is int8:
+            outputs, biases = {float16, bfloat16}, {None, int32}
+            scales = {bfloat16 if out.dtype is bfloat16 else float32}
+            if "950" in DeviceManager(call.a.device).name:
+                scales, biases = scales | {float32}, biases | {out.dtype, float32}
+        rows = (x.shape == (groups, n) for x in (scale, call.bias) if x)
+        is_plain = dtype is not int8 and not call.bias
+        return first_broken(
+            {
+                **rules_of_groups(call),
+                "groups along k take neither int8 nor a bias": call.b.rank == 3 or is_plain,
+                "the output's dtype goes with x's": out.dtype in outputs,
+                "scale's dtype goes with the output's": dtype_of(scale) in scales,
+                "bias's dtype goes with the output's": dtype_of(call.bias) in biases,
+                "scale and bias have the shape (groups, n)": all(rows),
+                "per_token_scale is float32, of the shape (m,)": not tokens
+                or (tokens.dtype, tokens.shape) == (float32, (m,)),
+            }
+        )
 
     def why_not(self, problem: Problem) -> str | None:
         if problem.dtype not in self.dtypes:
@@ -103,6 +154,9 @@ class GroupedMm(GroupedMatmul):
                 "the kernels take groups along m or k, for which the first operand has two axes"
             )
         return call
+
+    def broken_rule(self, call: Call, out: Operand) -> str | None:
+        return None  # Its shape function has all of torch's own checks.
 
     def product(self, problem: Problem, tensors: Tensors) -> Tensor:
         return self.targets[0](tensors.a, tensors.b, tensors.by_role(problem)[Role.GROUP_LIST])

@@ -17,7 +17,7 @@ from torch_npu_inductor.ops.operands import (
     dtype_name,
     fenced_b,
 )
-from torch_npu_inductor.ops.operator import Call, Operand, Operator
+from torch_npu_inductor.ops.operator import Call, Operand, Operator, first_broken
 
 aten = torch.ops.aten
 
@@ -49,6 +49,20 @@ class Matmul(Operator):
         elif bias and bias[0].dtype not in (b.dtype, given.get("out_dtype")):
             call.why_not = "its bias differs in dtype"
         return call
+
+    def broken_rule(self, call: Call, out: Operand) -> str | None:
+        m, n, _, batch = call.sizes
+        product, bias = (batch, m, n)[-self._rank :], call.bias.shape if call.bias else ()
+        pairs = zip(reversed(bias), reversed(product), strict=False)
+        fits = len(bias) <= self._rank and all(size in (1, wanted) for size, wanted in pairs)
+        wider = torch.float32 if call.a.dtype.is_floating_point else torch.int32
+        return first_broken(
+            {
+                "a bias is broadcast to the product's shape": fits,
+                "the result has the operands' dtype, or their sums'": out.dtype
+                in (call.a.dtype, wider),
+            }
+        )
 
     def problem(self, call: Call, out: Operand) -> Problem:
         (m, n, k, batch), dtype, bias = call.sizes, call.a.element, call.bias

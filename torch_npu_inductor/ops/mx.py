@@ -15,8 +15,8 @@ from catlass_templates.problem import Extra, Format, Role
 from catlass_templates.tiling import ceil_div
 from torch_npu_inductor.ops import grouped_matmul, quant_matmul
 from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, torch_dtype
-from torch_npu_inductor.ops.operator import Call, Operand, Operator
-from torch_npu_inductor.ops.scaled import GroupList, why_not_without
+from torch_npu_inductor.ops.operator import Call, Operand, Operator, first_broken
+from torch_npu_inductor.ops.scaled import GroupList, dtype_of, why_not_without
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _E8M0 = 293  # torch_npu.float8_e8m0fnu
@@ -70,6 +70,20 @@ class _MxOperator(Operator):
         if call.b.format is not Format.ND:
             return "the MXFP8 kernels take no FRACTAL_NZ"
         return super().read_problem(call, out)
+
+    def broken_rule(self, call: Call, out: Operand) -> str | None:
+        def lies_alike(matrix: Operand, scale: Operand) -> bool:
+            is_transposed = scale.strides[-3:-1] == (2, 2 * scale.shape[-3])
+            return 1 in scale.shape[-3:-1] or is_transposed == matrix.is_transposed
+
+        pairs = (call.a, call.extras[Role.TOKEN_SCALE]), (call.b, call.extras[Role.SCALE])
+        return first_broken(
+            {
+                **(grouped_matmul.rules_of_groups(call) if self.is_grouped else {}),
+                "a scale is transposed with its matrix": all(lies_alike(*x) for x in pairs),
+                "bias is float32": dtype_of(call.bias) in (None, torch.float32),
+            }
+        )
 
     def problem(self, call: Call, out: Operand) -> Problem:
         def strides_of(x: Operand, steps: Sequence[int]) -> Strides:

@@ -44,6 +44,11 @@ class Operand:
         return len(self.shape)
 
     @property
+    def is_transposed(self) -> bool:
+        """As torch_npu tells: it makes any other matrix contiguous."""
+        return self.strides[-2:] == (1, self.shape[-2])
+
+    @property
     def element(self) -> DType:
         return DType(dtype_name(self.dtype))
 
@@ -104,6 +109,11 @@ class Call:
         return None
 
 
+def first_broken(rules: Mapping[str, object]) -> str | None:
+    """The first of the rules that does not hold."""
+    return next((rule for rule, holds in rules.items() if not holds), None)
+
+
 class Operator(ABC):
     """All that one operator is. Its `name` is its problems' `op`."""
 
@@ -142,10 +152,17 @@ class Operator(ABC):
             return f"there are no CATLASS kernels for {dtype_name(out.dtype)}"
         if reason := call.why_no_problem():
             return reason
+        # A profile's operands have no device, and the vendor has taken them.
+        if call.a.device.type == "npu" and (rule := self.broken_rule(call, out)):
+            return f"the vendor's operator refuses it: {rule}"
         hf32 = call.a.dtype == torch.float32 and torch.get_device_module("npu").matmul.allow_hf32
         return dataclasses.replace(
             self.problem(call, out), allow_hf32=bool(hf32), b_format=call.b.format or Format.ND
         )
+
+    def broken_rule(self, call: Call, out: Operand) -> str | None:
+        """One of the vendor's that the call breaks, although the shape function lets it pass."""
+        return None
 
     def untuned(self, call: Call, reason: str) -> TuningResult:
         """The result of leaving a call to the vendor."""
