@@ -1,6 +1,6 @@
 """A matmul as plain values, free of torch and Inductor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple
 
@@ -192,10 +192,6 @@ class Problem:
     def extra(self, role: Role) -> Extra | None:
         """The first extra with that role."""
         return next((extra for extra in self.extras if extra.role is role), None)
-
-    def in_plain_formats(self) -> "Problem":
-        extras = tuple(extra._replace(format=Format.ND) for extra in self.extras)
-        return replace(self, b_format=Format.ND, extras=extras)
 
     @classmethod
     def dense(

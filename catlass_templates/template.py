@@ -62,6 +62,10 @@ class KernelConfig(ABC):
         """The time that a cost model expects with a cold L2, if there is one for this kernel."""
         return None
 
+    def with_rows_alike(self) -> "KernelConfig | None":
+        """The nearest config, perhaps itself, that gives equal rows of `a` equal bits, if any."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         """What a tuning file keeps of it, as JSON values. `Template.config_from` takes it back."""
         return {"name": self.name}

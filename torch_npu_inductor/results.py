@@ -1,6 +1,7 @@
 """What tuning found, and this process's list of it."""
 
 import dataclasses
+import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -79,19 +80,20 @@ class TuningResult:
             "candidates": tuple(Candidate(**candidate) for candidate in fields["candidates"]),
             "ranges": tuple(map(cls.from_dict, fields["ranges"])),
         }
-        own = {
-            name: value for name, value in fields.items() if name != "profile"
-        }  # `tune` adds it.
+        added = "profile", "before_us"  # By `tune` and `refresh`.
+        own = {name: value for name, value in fields.items() if name not in added}
         return cls(**{**own, **nested})
 
 
 _compiled: list[TuningResult] = []
+_lock = threading.Lock()
 
 
 def record(result: TuningResult) -> int:
     """Adds `result` to the report and returns its place there."""
-    _compiled.append(result)
-    return len(_compiled) - 1
+    with _lock:
+        _compiled.append(result)
+        return len(_compiled) - 1
 
 
 def amend(place: int, result: TuningResult) -> None:

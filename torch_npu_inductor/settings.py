@@ -88,6 +88,11 @@ def changed(**changes: Any) -> Settings:
     return Settings(**{**(vars(_chosen) if _chosen else _from_environment()), **changes})
 
 
+def is_batch_invariant() -> bool:
+    """Whether vLLM was asked for results that do not depend on the batch. It takes any integer."""
+    return os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lstrip("+-0").isdigit()
+
+
 def use(settings: Settings | None) -> None:
     """None goes back to the environment's."""
     global _chosen

@@ -5,7 +5,8 @@ from torch_npu_inductor import settings
 
 def register() -> None:
     """In eager mode, has vLLM build Qwen3 with its gate, up projection and SwiGLU in one kernel."""
-    if settings.current().eager and settings.current().fuse_epilogues:
+    chosen = settings.current()
+    if chosen.eager and chosen.fuse_epilogues and not settings.is_batch_invariant():
         from vllm import ModelRegistry
 
         # By name, so that no process imports a model that it does not build.

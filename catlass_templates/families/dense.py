@@ -119,6 +119,11 @@ class MatmulConfig(Tiling, KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return predicted_us([self], problem, chip)[0]
 
+    def with_rows_alike(self) -> "MatmulConfig":
+        """Staggering and stream-K sum each tile in an order of its own."""
+        on_cube = self.on_cube and not self.stream
+        return dataclasses.replace(self, stagger=False, stream=False, on_cube=on_cube)
+
     def to_dict(self) -> dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}

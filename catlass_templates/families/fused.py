@@ -73,6 +73,9 @@ class FusedConfig(KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.matmul.predicted_us(problem, chip)
 
+    def with_rows_alike(self) -> "FusedConfig":
+        return FusedConfig(self.matmul.with_rows_alike())
+
     def to_dict(self) -> dict[str, Any]:
         return self.matmul.to_dict()
 

@@ -85,6 +85,9 @@ class MxConfig(KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.tiling.predicted_us(_timed(problem), chip)
 
+    def with_rows_alike(self) -> "MxConfig":
+        return self
+
     def to_dict(self) -> dict[str, Any]:
         return self.tiling.to_dict()
 

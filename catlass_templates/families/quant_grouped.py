@@ -81,6 +81,9 @@ class QuantGroupedConfig(KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.tiling.predicted_us(problem, chip)
 
+    def with_rows_alike(self) -> "QuantGroupedConfig":
+        return QuantGroupedConfig(self.tiling.with_rows_alike(), self.family)
+
     def to_dict(self) -> dict[str, Any]:
         return self.tiling.to_dict()
 

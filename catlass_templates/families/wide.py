@@ -58,6 +58,9 @@ class WideConfig(KernelConfig):
     def predicted_us(self, problem: Problem, chip: Chip) -> float:
         return self.tiling.predicted_us(problem, chip)
 
+    def with_rows_alike(self) -> "WideConfig":
+        return WideConfig(self.tiling.with_rows_alike())
+
     def to_dict(self) -> dict[str, Any]:
         return self.tiling.to_dict()
 

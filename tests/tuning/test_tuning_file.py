@@ -14,7 +14,7 @@ from catlass_templates import DType, Problem, Strides, candidates, chip_named
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.problem import Extra, Format
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
-from torch_npu_inductor.tuning.store import Entry, differences, file_format, format_1
+from torch_npu_inductor.tuning.store import Entry, differences, file_format, kernel_names
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
@@ -110,7 +110,7 @@ def test_every_name_of_format_1_gives_its_configs_fields(problem):
     configs = [config for config in found.fitting if config.to_dict().keys() <= old]
     assert configs
     for config in configs:
-        fields, template = format_1.fields_of(config.name), found.templates[config.name]
+        fields, template = kernel_names.fields_of(config.name), found.templates[config.name]
         assert fields.template == template.name
         assert template.config_from(fields.config, problem, chip) == config
 

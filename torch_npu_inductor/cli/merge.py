@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from torch_npu_inductor.cli import options
+from torch_npu_inductor.tuning.store import Entry
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile, section_of
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
@@ -19,12 +21,17 @@ def merge(
     """Join tuning files. Of two entries for one problem and platform, the faster stays."""
     if missing := [path for path in files if not path.exists()]:
         raise BadTuningFile(f"There is no {missing[0]}. Check its name; nothing was merged.")
-    entries = [entry for path in files for entry in TuningFile(path).entries()]
+    entries, covers = list[Entry](), EVERYTHING
+    for path in files:
+        more, covered = TuningFile(path).whole()
+        entries += more
+        covers &= covered
     merged = TuningFile(output)
     merged.require_writable()
-    merged.merge(entries)
-    tuned = [entry for entry in merged.entries() if entry.measurements]
-    untuned = {entry.problem for entry in merged.entries()} - {entry.problem for entry in tuned}
+    merged.merge(entries, covers)
+    entries = merged.entries()
+    tuned = [entry for entry in entries if entry.measurements]
+    untuned = {entry.problem for entry in entries} - {entry.problem for entry in tuned}
     platforms = len({section_of(entry.valid_for) for entry in tuned})
     if as_json:
         print(json.dumps({"tuned": len(tuned), "platforms": platforms, "untuned": len(untuned)}))

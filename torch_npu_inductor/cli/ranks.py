@@ -2,6 +2,9 @@
 
 import contextlib
 import datetime
+import functools
+import itertools
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -70,4 +73,5 @@ class Ranks:
     def pool_entries(self, file: TuningFile | None) -> None:
         """Gives every rank's file all entries, in case the hosts share no file system."""
         if file and self.count > 1:
-            file.merge(entry for part in self.gather(file.entries()) for entry in part)
+            entries, covers = zip(*self.gather(file.whole()), strict=True)
+            file.merge(itertools.chain(*entries), functools.reduce(operator.and_, covers))

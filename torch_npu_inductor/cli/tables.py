@@ -44,15 +44,21 @@ def microseconds(time_us: float | None) -> str:
 
 
 def print_results(
-    results: Sequence[TuningResult], profiled: Mapping[Problem, Profiled] | None = None
+    results: Sequence[TuningResult],
+    profiled: Mapping[Problem, Profiled] | None = None,
+    before_us: Sequence[float | None] = (),
 ) -> None:
     """Each matmul, its winner, and the winner's time beside ATen's. Equal rows are counted.
 
-    `profiled` has what a profile says of each result, in the same order.
+    `profiled` has what a profile says of each result, and `before_us` its earlier winner's time.
     """
     folded: dict[object, list[TuningResult]] = {}
     for place, result in enumerate(results):
-        key = place if profiled else (*_cells(result.as_cached()).values(), result.reason)
+        key = (
+            place
+            if profiled or before_us
+            else (*_cells(result.as_cached()).values(), result.reason)
+        )
         folded.setdefault(key, []).append(result)
     rows = [_cells(first) | {"count": str(1 + len(rest))} for first, *rest in folded.values()]
     unit = _unit(any(result.simulated for result in results))
@@ -65,6 +71,10 @@ def print_results(
         for row, (problem, calls) in zip(rows, profiled.items(), strict=True):
             row["layout"] = layout_of(problem) + " NZ" * (problem.b_format is Format.FRACTAL_NZ)
             row |= {"calls": str(calls.calls), "profile_us": microseconds(calls.time_us)}
+    if before_us:
+        numbers[:0], titles["before_us"] = ["before_us"], f"before\n{unit}"
+        for row, time_us in zip(rows, before_us, strict=True):
+            row["before_us"] = microseconds(time_us)
 
     console = wide_console()
     if console.width < _NARROW:  # The texts share a column, so that no number is broken.

@@ -12,6 +12,7 @@ from torch_npu_inductor.cli.ranks import Ranks
 from torch_npu_inductor.cli.shapes import Listed, read_listing
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.settings import Settings
+from torch_npu_inductor.tuning.store.coverage import Coverage
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile, open_tuning_file
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def tune(
     try:
         manager = options.open_device(chip)
         listed = listing.problems()
-        results = _tune_all(listed, settings, file, manager, timing_only)
+        results = _tune_all(listed, settings, file, manager, timing_only, listing.covers)
     except KeyboardInterrupt:
         resume = "" if timing_only else " Finished shapes are kept: run it again to go on."
         print(f"Interrupted.{resume}", file=sys.stderr)
@@ -78,6 +79,7 @@ def _tune_all(
     file: TuningFile | None,
     manager: "DeviceManager",
     timing_only: bool,
+    covers: Coverage,
 ) -> list[TuningResult] | None:
     """The results in order, on the first rank. The other ranks get None."""
     problems = listed.problems
@@ -96,7 +98,11 @@ def _tune_all(
             for problem in share:
                 found[problem] = tune_one(problem)
                 advance()
+        if file and file.covers & covers != file.covers:
+            file.merge((), covers)
         ranks.pool_entries(file)
+        if file:
+            file.flush()
         found = {
             problem: result for part in ranks.gather(found) for problem, result in part.items()
         }

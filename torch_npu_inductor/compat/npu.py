@@ -1,9 +1,12 @@
 """What a launch needs of torch_npu beyond its public interface."""
 
 import contextlib
+import ctypes
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch_npu
@@ -22,6 +25,7 @@ INCLUDES = FOLDER / "include", FOLDER / "include/third_party/acl/inc"
 _WHEEL = Path(torch.__file__).parent
 TORCH_FOLDERS = [_WHEEL] if (_WHEEL / "include/ATen").is_dir() else [_WHEEL, Path(sys.base_prefix)]
 CPP_STANDARD = "c++20" if torch.__version__ >= "2.12" else "c++17"
+_RELAXED = 2  # ACL_MODEL_RI_CAPTURE_MODE_RELAXED
 BUILDS = [f"{each.__version__} {each.git_version}" for each in (torch.version, torch_npu.version)]
 
 
@@ -31,6 +35,23 @@ def real_tensor() -> Iterator[tuple[torch.Tensor, int]]:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         tensor = torch.empty(0, device="cpu")
         yield tensor, tensor._cdata
+
+
+@contextlib.contextmanager
+def relaxed_capture_mode() -> Iterator[None]:
+    """Lets this thread copy to the host while another captures a graph in the global mode."""
+    mode = ctypes.c_int(_RELAXED)
+    has_changed = _exchange_capture_mode()(ctypes.byref(mode)) == 0
+    try:
+        yield
+    finally:
+        if has_changed:
+            _exchange_capture_mode()(ctypes.byref(mode))
+
+
+@functools.cache
+def _exchange_capture_mode() -> Any:
+    return ctypes.CDLL("libascendcl.so").aclmdlRICaptureThreadExchangeMode
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:

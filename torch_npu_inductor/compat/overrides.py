@@ -1,16 +1,30 @@
 """torch's dispatcher and torch_npu's start-up, as eager mode needs them."""
 
 import contextlib
+import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch_npu
+from torch.autograd import forward_ad
 
 _Key: Any = torch._C.DispatchKey
 _INCLUDED = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _EXCLUDED = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastPrivateUse1)
+_REGISTRATION = re.compile(
+    r"^PrivateUse1(?: \(inactive\))?: (?:registered at )?(.*?) :: ", re.MULTILINE
+)
+_PACKAGES = "|".join(
+    re.escape(f"{x}/") for x in (Path(torch_npu.__file__).parent, Path(__file__).parents[1])
+)
+# Where the vendor's kernels say that they are from, and the simulator's, and ours.
+_NOT_A_PROGRAMS = re.compile(rf"{_PACKAGES}|torch_npu_inductor$|.*\btorch_npu/csrc/.*\.cpp:\d+$")
+
+no_autocast = torch._C._DisableAutocast
 
 
 def can_override(overload: Any) -> bool:
@@ -20,13 +34,39 @@ def can_override(overload: Any) -> bool:
     return has_kernel(name, "PrivateUse1") or not has_kernel(name, "CompositeImplicitAutograd")
 
 
+def kernels_of_program(overload: Any) -> list[str]:
+    """Where each kernel was registered that a program has put over the vendor's, latest first."""
+    places = _REGISTRATION.findall(torch._C._dispatch_dump(overload.name()))
+    return [place for place in places if not _NOT_A_PROGRAMS.match(place)]
+
+
+def after_each_registration(changed: Callable[[], None], undo: contextlib.ExitStack) -> None:
+    """The dispatcher tells no one of a new kernel, and asking it takes longer than a launch."""
+    library: Any = torch.library.Library
+    register = library.impl
+
+    @functools.wraps(register)
+    def watched(*args: Any, **kwargs: Any) -> None:
+        register(*args, **kwargs)
+        changed()
+
+    library.impl = watched
+    undo.callback(setattr, library, "impl", register)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Whether forward-mode differentiation, such as `torch.func.jvp`, is following it."""
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def override(overload: Any, kernel: Callable[..., Any], undo: contextlib.ExitStack) -> None:
     """`kernel` gets the dispatch keys, and then the call's arguments."""
-    library = torch.library.Library(overload.namespace, "IMPL")
+    library: Any = torch.library.Library(overload.namespace, "IMPL")
     undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(overload, kernel, "PrivateUse1", with_keyset=True, allow_override=True)
+        # `library.impl` would list it, and torch 2.10 then refuses a program's own.
+        library.m.impl(overload.name(), "PrivateUse1", kernel, True)
 
 
 @contextlib.contextmanager

@@ -104,6 +104,28 @@ class DeviceManager:
 
         return control.results_unused()
 
+    def results_needed(self) -> AbstractContextManager[object]:
+        """Has the work inside it computed, even where the simulator was told only to time work."""
+        if not self.simulated:
+            return contextlib.nullcontext()
+        from torch_npu_inductor.simulator import control
+
+        return control.timing_only(False) if control.is_timing_only() else contextlib.nullcontext()
+
+    def outside_captures(self) -> AbstractContextManager[object]:
+        """Frees this thread from what other threads' graph captures forbid."""
+        if self.device.type != "npu":
+            return contextlib.nullcontext()
+        from torch_npu_inductor.compat import npu
+
+        return npu.relaxed_capture_mode()
+
+    def wait_for_stream(self) -> None:
+        """Waits for the current stream's work, and for no other."""
+        if self.is_accelerator:
+            with self.guard():
+                self._module.current_stream(self.device).synchronize()
+
     def synchronize(self) -> None:
         if self.is_accelerator:
             torch.accelerator.synchronize(self.device)
@@ -151,7 +173,7 @@ class DeviceManager:
             return tensor.to(self.device, non_blocking=True, copy=True)
 
     def empty_cache(self) -> None:
-        """Hands the allocator's unused blocks back to the device."""
+        """Hands the allocator's unused blocks back to the device. It waits for all streams."""
         if self.is_accelerator:
             with self.guard():
                 self._module.empty_cache()
@@ -164,7 +186,7 @@ class DeviceManager:
         """
         peak = self._module.max_memory_allocated(self.device) if self.is_accelerator else 0
         yield
-        if not peak or self._module.max_memory_allocated(self.device) <= peak:
+        if not self.is_accelerator or self._module.max_memory_allocated(self.device) <= peak:
             return
         # A peak can only be reset to the present use, so use as much as before for a moment.
         missing = max(peak - self.memory_allocated(), 0)
@@ -172,7 +194,6 @@ class DeviceManager:
             filler = torch.empty(missing, dtype=torch.uint8, device=self.device)
             self._module.reset_peak_memory_stats(self.device)
             del filler
-        self.empty_cache()
 
     def memory_allocated(self) -> int:
         """Bytes held by live tensors. torch keeps no such count for the CPU, which gives 0."""
@@ -181,6 +202,10 @@ class DeviceManager:
     def memory_reserved(self) -> int:
         """Bytes held by the allocator, in use or not. 0 for the CPU."""
         return self._module.memory_reserved(self.device) if self.is_accelerator else 0
+
+    def memory_available(self) -> int:
+        """Bytes that new tensors could have: the free ones, and the allocator's unused ones."""
+        return self.memory_info()[0] + self.memory_reserved() - self.memory_allocated()
 
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""

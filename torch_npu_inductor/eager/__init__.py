@@ -1,24 +1,53 @@
-"""Eager mode: winners also serve the matmuls that run outside a compiled graph."""
+"""Eager mode and the custom operators: winners also serve calls outside a compiled graph."""
 
 import contextlib
 import contextvars
 import threading
+from typing import TYPE_CHECKING
 
 from torch_npu_inductor.compat.dispatcher import when_device_starts
 from torch_npu_inductor.settings import Settings
 
+if TYPE_CHECKING:
+    from torch_npu_inductor.eager.winners import Winners
+
+
+class Serving:
+    """What lasts from one `enable()` until `undo` closes. A process with no device pays nothing."""
+
+    def __init__(self, settings: Settings, undo: contextlib.ExitStack) -> None:
+        self.settings, self.undo = settings, undo
+        self._caller = threading.current_thread(), contextvars.copy_context()
+        self._winners: Winners | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def winners(self) -> "Winners":
+        from torch_npu_inductor.eager.winners import Winners
+
+        with self._lock:
+            self._winners = self._winners or Winners(self.settings, *self._caller)
+            return self._winners
+
+
+current: Serving | None = None
+
 
 def start(settings: Settings, undo: contextlib.ExitStack) -> None:
-    """Overrides the operators until `undo` closes. A process that uses no device pays nothing."""
-    is_wanted = threading.Event()
-    is_wanted.set()
-    undo.callback(is_wanted.clear)
-    caller = threading.current_thread(), contextvars.copy_context()
+    global current
+    serving = current = Serving(settings, undo)
+    undo.callback(_stop)
 
     def install() -> None:
-        if is_wanted.is_set():
-            from torch_npu_inductor.eager import kernels, winners
+        if current is serving:
+            from torch_npu_inductor.eager import registration
 
-            kernels.install(winners.Winners(settings, *caller), undo)
+            registration.install(serving.winners, undo)
 
-    when_device_starts(install)
+    if settings.eager:
+        when_device_starts(install)
+
+
+def _stop() -> None:
+    global current
+    current = None

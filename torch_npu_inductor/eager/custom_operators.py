@@ -7,34 +7,80 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_npu_inductor.compat import dispatcher, overrides
 from torch_npu_inductor.errors import Error
 
 if TYPE_CHECKING:
     from torch_npu_inductor.eager.layers import Layer
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_library = torch.library.Library("npu_inductor", "FRAGMENT")
 
 
 class BadOperands(Error, ValueError):
     """A call of one of these operators makes no layer."""
 
 
-def _operator(schema: str) -> Callable[[Callable[..., "Layer"]], Any]:
-    """Defines the operator of the same name as a function that says which layer a call is."""
+class NoDerivative(Error, NotImplementedError):
+    """A derivative was asked of one of these operators."""
+
+
+def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., "Layer"]], Any]:
+    """Defines the operator of the same name as a function that says which layer a call is.
+
+    Autocast treats one that `is_linear` as it does `F.linear`, and leaves the others alone.
+    """
 
     def define(describe: Callable[..., "Layer"]) -> Any:
         def call(is_fake: bool, *args: Any, **kwargs: Any) -> Any:
-            layer = describe(*args, **kwargs)
-            results = layer.unfused() if is_fake else layer.run()
+            with overrides.no_autocast():
+                layer = describe(*args, **kwargs)
+                results = layer.unfused() if is_fake else layer.run()
             return results if schema.endswith("[]") else results[0]
 
         name = f"npu_inductor::{describe.__name__}"
         run = functools.wraps(describe)(functools.partial(call, False))
         defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
         defined.register_fake(functools.wraps(describe)(functools.partial(call, True)))
+        overload = getattr(torch.ops.npu_inductor, describe.__name__).default
+        _refuse_tangents(overload)
+        if is_linear:
+            _follow_autocast(overload)
         return defined
 
     return define
+
+
+def _refuse_tangents(overload: Any) -> None:
+    """torch raises for a missing backward pass, but takes a missing forward derivative as zero."""
+    usual = torch.library.get_kernel(overload, "AutogradPrivateUse1")
+
+    @dispatcher.hidden_from_dynamo
+    def checked(keys: Any, *args: Any) -> Any:
+        values = (each for x in args for each in (x if isinstance(x, list) else (x,)))
+        if any(overrides.has_tangent(x) for x in values if isinstance(x, Tensor)):
+            raise NoDerivative(
+                f"{overload.name()} has no forward-mode derivative. "
+                "Write it with torch's operators to differentiate it."
+            )
+        return usual.call_boxed(keys, *args)
+
+    _library.impl(overload, checked, "AutogradPrivateUse1", with_keyset=True)
+
+
+def _follow_autocast(overload: Any) -> None:
+    def lowered(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(lowered, x))
+        is_cast = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        return x.to(torch.get_autocast_dtype("npu")) if is_cast else x
+
+    @dispatcher.hidden_from_dynamo
+    def cast(*args: Any) -> Any:
+        with overrides.no_autocast():
+            return overload(*map(lowered, args))
+
+    _library.impl(overload, cast, "AutocastPrivateUse1")
 
 
 def _layer(x: Tensor, weights: Sequence[tuple[Tensor | None, ...]], **more: Any) -> "Layer":
@@ -82,7 +128,7 @@ _GATED = "Tensor x, Tensor weight, Tensor? up_weight=None, Tensor? bias=None, Te
 _W8A8 = "Tensor x, Tensor weight, Tensor scale, Tensor? bias=None"
 
 
-@_operator("(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]")
+@_operator("(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]", is_linear=True)
 def multi_linear(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None
 ) -> "Layer":
@@ -91,7 +137,7 @@ def multi_linear(
     return _layer(x, [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)])
 
 
-@_operator(f"({_GATED}) -> Tensor")
+@_operator(f"({_GATED}) -> Tensor", is_linear=True)
 def swiglu_linear(
     x: Tensor,
     weight: Tensor,
@@ -102,7 +148,7 @@ def swiglu_linear(
     return _gated(x, "silu", weight, up_weight, bias, up_bias)
 
 
-@_operator(f'({_GATED}, str approximate="none") -> Tensor')
+@_operator(f'({_GATED}, str approximate="none") -> Tensor', is_linear=True)
 def geglu_linear(
     x: Tensor,
     weight: Tensor,

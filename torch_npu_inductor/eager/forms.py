@@ -87,15 +87,23 @@ def as_product(a: Tensor, b: Tensor) -> Product | None:
 
 
 def double_backward(
-    of_a: Tensor | None, of_b: Tensor | None, grad: Tensor, a: Tensor, b: Tensor, wanted: list[bool]
+    matmul: Any,
+    backward: Any,
+    of_a: Tensor | None,
+    of_b: Tensor | None,
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    wanted: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    """torch_npu's `matmul_double_backward`, made of operators that have forms."""
+    """torch_npu's `matmul_double_backward`, made of `matmul` and its `backward`."""
     left = a if of_a is None else of_a.reshape(a.shape)
     right = b if of_b is None else of_b.reshape(b.shape)
     pairs = [(left, b)] * (of_a is not None) + [(a, right)] * (of_b is not None)
-    total = functools.reduce(torch.add, (x @ y for x, y in pairs)) if pairs and wanted[0] else None
+    terms = (matmul(x, y) for x, y in pairs)
+    total = functools.reduce(torch.add, terms) if pairs and wanted[0] else None
     reached = [wanted[1] and of_b is not None, wanted[2] and of_a is not None]
-    return total, *aten.matmul_backward(grad, left, right, reached)
+    return total, *backward(grad, left, right, reached)
 
 
 def backward_products(

@@ -1,8 +1,7 @@
 """Linear layers of one input, with what surrounds them, on real tensors: fused if that wins."""
 
-import contextvars
+import contextlib
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,10 +12,11 @@ from torch import Tensor
 from catlass_templates import Problem, Strides, products
 from catlass_templates.epilogue_tree import PRODUCT, Node, product
 from catlass_templates.problem import Extra, Format, Output
-from torch_npu_inductor import settings
+from torch_npu_inductor import eager, settings
+from torch_npu_inductor.compat import overrides
+from torch_npu_inductor.compat.npu import matmul_settings
 from torch_npu_inductor.device.formats import format_of
 from torch_npu_inductor.eager import calls
-from torch_npu_inductor.eager.winners import Winners
 from torch_npu_inductor.ops import Operand, epilogues
 from torch_npu_inductor.ops.mm import strides_of
 from torch_npu_inductor.runtime import Launcher
@@ -61,8 +61,8 @@ class Layer:
         return list(map(self._like_x, results))
 
     def run(self) -> list[Tensor]:
-        inputs = self._inputs()
-        found = _launchers(settings.current()).find(self, inputs)
+        inputs, serving = self._inputs(), eager.current
+        found = serving and _launchers(serving).find(self, inputs)
         if found is None:
             return self.unfused()
         launcher, widths = found
@@ -96,6 +96,15 @@ class Layer:
         added = [Operand.of(self._rows(x)) for x in (self.residual,) if x is not None]
         inputs = [Extra(x.element, strides_of(x)) for x in added]
         return products.with_epilogue(products.with_weights(*plains), [output], inputs)
+
+    def is_overridden(self) -> bool:
+        """Whether the program has its own kernel for any operator that a fused one stands for."""
+        parts = [self._call(weight, self.x, None)[0] for weight in self.weights]
+        parts += [npu.npu_dynamic_quant.default] * self._is_int8
+        parts += [aten.add.Tensor] * (self.residual is not None)
+        if self.activation:
+            parts += [npu.npu_swiglu.default, aten.silu.default, aten.gelu.default, aten.mul.Tensor]
+        return any(map(overrides.kernels_of_program, set(parts)))
 
     @property
     def _is_int8(self) -> bool:
@@ -143,26 +152,35 @@ class Layer:
 
 
 class _Launchers:
-    """The launcher and the outputs' widths for each kind of call, under one set of settings."""
+    """The launcher and the outputs' widths for each kind of call, from one `enable()` on."""
 
-    def __init__(self, current: settings.Settings) -> None:
-        self._fuses = current.fuse_epilogues
-        self._winners = Winners(current, threading.current_thread(), contextvars.copy_context())
+    def __init__(self, serving: eager.Serving) -> None:
+        self._fuses, self._winners = serving.settings.fuse_epilogues, serving.winners
         self._known: dict[Hashable, tuple[Launcher, list[int]] | None] = {}
+        overrides.after_each_registration(self._known.clear, serving.undo)
 
     def find(self, layer: Layer, inputs: list[Tensor]) -> tuple[Launcher, list[int]] | None:
         layouts = tuple((x.shape, x.stride(), x.dtype, x.device, format_of(x)) for x in inputs)
         absent = tuple(x is None for weight in layer.weights for x in weight)
-        key = layouts, absent, layer.activation, layer.lists_sizes
-        if key in self._known:
+        switches = (
+            torch.are_deterministic_algorithms_enabled(),
+            settings.is_batch_invariant(),
+            layer.x.dtype is torch.float32 and matmul_settings.allow_hf32,
+        )
+        key = layouts, absent, layer.activation, layer.lists_sizes, switches
+        with contextlib.suppress(KeyError):
             return self._known[key]
+        if layer.is_overridden():  # That may end at any time, so it is not remembered.
+            return None
         problem, found, is_final = self._problem(layer, inputs), None, True
         if problem:
             winner = self._winners.find(problem, layer.x.device)
             if winner.launcher:
                 found = winner.launcher, [out.n for out in problem.outputs]
             is_final = winner.is_final
-        if is_final and len(self._known) < _MOST_SIGNATURES:
+        if len(self._known) >= _MOST_SIGNATURES:
+            self._known.clear()
+        if is_final:
             self._known[key] = found
         return found
 
@@ -174,4 +192,4 @@ class _Launchers:
             return None
 
 
-_launchers: Callable[[settings.Settings], _Launchers] = functools.lru_cache(maxsize=1)(_Launchers)
+_launchers: Callable[[eager.Serving], _Launchers] = functools.lru_cache(maxsize=1)(_Launchers)

@@ -2,10 +2,12 @@
 
 import contextvars
 import dataclasses
+import math
 import sys
 import threading
+import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,18 +15,25 @@ from catlass_templates import Problem
 from torch_npu_inductor import results, toolchain
 from torch_npu_inductor.compat.overrides import as_on_a_new_thread
 from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.eager.budget import Budget
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.runtime import Launcher, Plan
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning import size_ranges, switches
+from torch_npu_inductor.tuning import identity, size_ranges, switches
+from torch_npu_inductor.tuning.measure import turn
+from torch_npu_inductor.tuning.measure.bench import FAILED_TO_RUN
 from torch_npu_inductor.tuning.offer import Choices, Offer
+from torch_npu_inductor.tuning.store import differences
 from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 from torch_npu_inductor.tuning.tuner import Decision, Tuner
 
-# Attention over a growing cache, or a gradient over batches of any length, has sizes without end.
-_SIZES_TUNED = 16
 _DETERMINISTIC = "deterministic algorithms are on, which forbids choosing by measurement"
+_HELD_UP = "another thread is tuning it, and waits for its own stream"
+_MOST_UNTUNED_REPORTED = 256
+# A tuning that a passing trouble ended is tried again when this much more memory is free.
+_MORE_MEMORY = 64 << 20
+_MOST_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,12 @@ class Winner:
         return self.launcher.kernel_for(self.result.m) if self.launcher else None
 
 
+class _Known(NamedTuple):
+    winner: Winner
+    attempts: int
+    retry_above_bytes: float = math.inf
+
+
 class Winners:
     """Thread-safe. Inductor's switches are per thread, so others follow `owner`'s `context`."""
 
@@ -49,10 +64,12 @@ class Winners:
         self, settings: Settings, owner: threading.Thread, context: contextvars.Context
     ) -> None:
         self._settings, self._owner, self._context = settings, owner, context
-        self._lock = threading.RLock()
-        self._known: dict[object, Winner] = {}
+        self._lock = threading.RLock()  # Never held while a problem is decided.
+        self._deciding: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self._known: dict[object, _Known] = {}
+        self._budget = Budget()
         self._places: dict[object, int] = {}
-        self._sizes: dict[object, set[int]] = {}
+        self._untuned_reported = 0
 
     def find(self, problem: Problem, device: torch.device) -> Winner:
         """Tunes the problem's bucket if need be. Raises `NotTuned` in strict mode."""
@@ -63,96 +80,133 @@ class Winners:
         def with_own_switches() -> Winner:
             for variable, value in own.items():
                 variable.set(value)
-            offer = dataclasses.replace(switches.offer(), has_compiler=not problem.is_fused)
-            return self._find(self._bucket_of(problem), device, offer)
+            changes: Any = {"has_compiler": not problem.is_fused, "way_in": "eager"}
+            offer = dataclasses.replace(switches.offer(), **changes)
+            return self._find(_with_one_row_plain(problem), DeviceManager(device), offer)
 
-        with self._lock, as_on_a_new_thread():
+        with as_on_a_new_thread():
             return self._context.copy().run(with_own_switches)
 
     def leave_to_vendor(self, result: TuningResult) -> None:
         """Reports a call that makes no problem."""
-        with self._lock:
-            self._report(dataclasses.replace(result, m=self._bucket(result.m)), result)
+        self._report(dataclasses.replace(result, m=self._bucket(result.m)), result)
 
     def overrule(self, winner: Winner, reason: str) -> None:
         """Reports a call that the vendor computes although its problem has another winner."""
-        result = winner.result
-        vendors: dict[str, Any] = {
-            "backend": "aten",
-            "kernel": winner.vendor_name,
-            "time_us": result.aten_time_us,
-        }
-        self.leave_to_vendor(dataclasses.replace(result, reason=reason, **vendors))
+        self.leave_to_vendor(_on_vendor(winner.result, winner.vendor_name, reason))
 
     def _bucket(self, m: int) -> int:
         return size_ranges.serving(self._settings.dynamic_m, m)
 
-    def _bucket_of(self, problem: Problem) -> Problem:
-        """The problem that stands for this one: itself, if the tuning file has that very m."""
-        if problem.m == 1:  # A single row's stride means nothing.
-            a = problem.a._replace(row=problem.k * max(problem.a.column, 1))
-            out = problem.out._replace(row=problem.outputs[0].n)
-            problem = dataclasses.replace(problem, a=a, out=out)
-        path = self._settings.tuning_file
-        if path and any(entry.measurements for entry in open_tuning_file(path).entries_of(problem)):
-            return problem
-        return size_ranges.with_m(problem, self._bucket(problem.m))
+    def _find(self, problem: Problem, manager: DeviceManager, offer: Offer) -> Winner:
+        bucket = size_ranges.with_m(problem, self._bucket(problem.m))
+        if problem != bucket and self._has_own_entry(problem, bucket, manager):
+            reason = "its entry for this very m is of no use, so its bucket's winner serves it"
+            stored = dataclasses.replace(offer, why_only_stored=reason)
+            if (winner := self._once(problem, manager, stored)).result.source != "untuned":
+                return winner
+        with self._lock:
+            why_not = self._budget.why_not(bucket)
+        if why_not and self._remoteness(bucket, manager) == math.inf:
+            return self._passed_over(bucket, manager, why_not)
+        if offer.needs_rows_alike and self._settings.mode == "tune":
+            why_not = _DETERMINISTIC
+        return self._once(bucket, manager, dataclasses.replace(offer, why_only_stored=why_not))
 
-    def _find(self, problem: Problem, device: torch.device, offer: Offer) -> Winner:
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
-        key = problem, device, offer, is_deterministic
-        if key in self._known:
-            return self._known[key]
-        manager = DeviceManager(device)
-        decision, is_lasting = self._decide(problem, manager, offer, is_deterministic)
+    def _has_own_entry(self, problem: Problem, bucket: Problem, manager: DeviceManager) -> bool:
+        own = self._remoteness(problem, manager)
+        if own in (0, math.inf):
+            return own == 0
+        return self._settings.mode != "tune" and own <= self._remoteness(bucket, manager)
+
+    def _remoteness(self, problem: Problem, manager: DeviceManager) -> float:
+        """In how many conditions its nearest entry differs. Infinite if this chip has none."""
+        path = self._settings.tuning_file
+        if not (path and (file := open_tuning_file(path)).entries_of(problem)):
+            return math.inf
+        platform = identity.platform_of(manager, self._settings.warm_l2)
+        entry = file.get(problem, platform)
+        found = entry and differences(entry.valid_for, platform)
+        return len(found.conditions) if found and not found.hard else math.inf
+
+    def _passed_over(
+        self, problem: Problem, manager: DeviceManager, reason: str, is_final: bool = True
+    ) -> Winner:
+        """All that are passed over for one reason share an entry of the report."""
+        choices = Choices(problem, manager, Offer(why_no_catlass=reason, has_compiler=False))
+        result = choices.untuned(reason)
+        self._report((result.op, result.dtype, reason), result)
+        return Winner(result, operator_for(problem).vendor_name, is_final=is_final)
+
+    def _once(self, problem: Problem, manager: DeviceManager, offer: Offer) -> Winner:
+        key = problem, manager.device, offer
+        with self._lock:
+            deciding = self._deciding.setdefault(key, threading.RLock())
+        while not deciding.acquire(timeout=1):
+            if turn.is_any_thread_held_up():  # Its stream may be waiting for this thread.
+                return self._passed_over(problem, manager, _HELD_UP, is_final=False)
+        try:
+            known = self._known.get(key)
+            may_retry = known and known.retry_above_bytes < math.inf
+            if known and not (may_retry and manager.memory_available() > known.retry_above_bytes):
+                return known.winner
+            return self._decide(key, problem, manager, offer, known.attempts + 1 if known else 1)
+        finally:
+            deciding.release()
+
+    def _decide(
+        self, key: object, problem: Problem, manager: DeviceManager, offer: Offer, attempt: int
+    ) -> Winner:
+        tuner, vendor_name = Tuner.as_switched(self._settings), operator_for(problem).vendor_name
+        decision = tuner.tune(problem, manager.device, offer)
+        if refusal := _why_vendor_refused(decision.result):
+            decision = Decision(_on_vendor(decision.result, vendor_name, refusal))
+        if self._settings.verbose and decision.result.source == "measured":
+            _announce(problem, decision)
         place, launcher = self._report(key, decision.result), None
         if decision.kernel:
             plan = Plan(problem, manager.name, ((problem.m, decision.kernel.binary),))
             launcher = Launcher(plan, place)
+        is_lasting = tuner.is_repeatable or decision.result.source != "untuned"
         is_final = is_lasting or not manager.is_capturing()
-        winner = Winner(
-            decision.result, operator_for(problem).vendor_name, launcher, is_final, offer.aten
-        )
-        if is_lasting or decision.result.source != "untuned":
-            self._known[key] = winner
+        winner = Winner(decision.result, vendor_name, launcher, is_final, offer.aten)
+        if is_lasting or (is_final and attempt == _MOST_ATTEMPTS):
+            self._known[key] = _Known(winner, attempt)
+        elif is_final:
+            self._known[key] = _Known(winner, attempt, manager.memory_available() + _MORE_MEMORY)
         return winner
 
-    def _decide(
-        self, problem: Problem, manager: DeviceManager, offer: Offer, is_deterministic: bool
-    ) -> tuple[Decision, bool]:
-        """The decision, and whether no passing trouble made it."""
-        settings, why_not = self._settings, None
-        if settings.mode == "tune":
-            why_not = _DETERMINISTIC if is_deterministic else self._why_too_many(problem)
-        if why_not and not settings.tuning_file:
-            return Decision(Choices(problem, manager, offer).untuned(why_not)), True
-        if why_not:
-            settings = dataclasses.replace(settings, mode="replay")
-        tuner = Tuner.as_switched(settings)
-        with manager.keeping_peak():
-            decision = tuner.tune(problem, manager.device, offer)
-        if settings.verbose and decision.result.source == "measured":
-            _announce(problem, decision)
-        if why_not and decision.result.source == "untuned":
-            decision = Decision(dataclasses.replace(decision.result, reason=why_not))
-        return decision, tuner.is_repeatable
-
-    def _why_too_many(self, problem: Problem) -> str | None:
-        sizes = {"n": problem.n, "k": problem.k}
-        for name, other in ("nk", "kn"):
-            kind = problem.op, problem.dtype, problem.batch, problem.m, other, sizes[other]
-            seen = self._sizes.setdefault(kind, set())
-            if sizes[name] not in seen and len(seen) >= _SIZES_TUNED:
-                return f"its {name} keeps changing, and {_SIZES_TUNED} other sizes have been tuned"
-            seen.add(sizes[name])
-        return None
-
     def _report(self, key: object, result: TuningResult) -> int:
-        if key in self._places:
-            results.amend(self._places[key], result)
-        else:
-            self._places[key] = results.record(result)
-        return self._places[key]
+        """Once the report has many untuned calls, each operator's latest takes the last's place."""
+        with self._lock:
+            if key not in self._places and result.source == "untuned":
+                self._untuned_reported += 1
+                key = key if self._untuned_reported <= _MOST_UNTUNED_REPORTED else result.op
+            if key in self._places:
+                results.amend(self._places[key], result)
+            else:
+                self._places[key] = results.record(result)
+            return self._places[key]
+
+
+def _with_one_row_plain(problem: Problem) -> Problem:
+    """A single row's stride means nothing."""
+    if problem.m > 1:
+        return problem
+    a = problem.a._replace(row=problem.k * max(problem.a.column, 1))
+    return dataclasses.replace(problem, a=a, out=problem.out._replace(row=problem.outputs[0].n))
+
+
+def _why_vendor_refused(result: TuningResult) -> str | None:
+    """A card may refuse more than its manual says. The caller should then meet that error too."""
+    reasons = (each.rejected or "" for each in result.candidates if each.backend == "aten")
+    refusal = next((reason for reason in reasons if reason.startswith(FAILED_TO_RUN)), None)
+    return refusal and f"the vendor's operator has the last word, and {refusal}"
+
+
+def _on_vendor(result: TuningResult, name: str, reason: str) -> TuningResult:
+    changes: Any = {"backend": "aten", "kernel": name, "time_us": result.aten_time_us}
+    return dataclasses.replace(result, reason=reason, **changes)
 
 
 def _announce(problem: Problem, decision: Decision) -> None:

@@ -75,9 +75,9 @@ class Site:
         bounds = V.graph.sizevars.shape_env.bound_sympy(m)
         sizes = size_ranges.covering(settings.current().dynamic_m, bounds.lower, bounds.upper)
         # An epilogue that is fused at the hinted size is fused at all: its own kernel is gone.
-        must_fuse = self.problem.is_fused
+        changes = {"must_fuse": self.problem.is_fused, "is_optional": True}
         return {
-            size: self._tune(size_ranges.with_m(self.problem, size), must_fuse=must_fuse)
+            size: self._tune(size_ranges.with_m(self.problem, size), **changes)
             for size in sizes
             if size != self.problem.m
         }
@@ -100,9 +100,8 @@ class Site:
         return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
     def _tune(self, problem: Problem, **changes: Any) -> Decision:
-        offer = dataclasses.replace(
-            switches.offer(problem), is_optional=self.is_optional, **changes
-        )
+        changes = {"is_optional": self.is_optional, **changes}
+        offer = dataclasses.replace(switches.offer(problem), **changes)
         matmuls = GraphMatmuls.of(V.graph)
         with _real_tensors():
             decision = matmuls.tuner.tune(problem, self.layout.device, offer)

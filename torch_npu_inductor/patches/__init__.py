@@ -38,6 +38,7 @@ def enable(new_settings: settings.Settings) -> None:
         _apply(
             patches=not new_settings.eager or (_BACKEND in sys.modules and not _version_problem())
         )
+        _write_out_tuning_file()
         settings.use(new_settings)
         _watch_backend()
         _forget_compiled_code()
@@ -45,8 +46,7 @@ def enable(new_settings: settings.Settings) -> None:
         from torch_npu_inductor import eager
         from torch_npu_inductor.eager import custom_operators  # noqa: F401  It defines them.
 
-        if new_settings.eager:
-            eager.start(new_settings, _undo_eager)
+        eager.start(new_settings, _undo_eager)
 
 
 def disable() -> None:
@@ -55,6 +55,7 @@ def disable() -> None:
             return
         _remove()
         _undo_eager.close()
+        _write_out_tuning_file()
         settings.use(None)
         _forget_compiled_code()
         if workers := sys.modules.get("torch_npu_inductor.tuning.measure.workers"):
@@ -98,9 +99,16 @@ def _check_tuning_file(path: str | os.PathLike[str], mode: settings.Mode) -> Non
     from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 
     file = open_tuning_file(path)
+    file.reload(is_only_read=mode not in ("tune", "record"))
     if file.is_empty() and mode in ("replay", "strict"):
         message = f"{file.path} is missing or empty, so {mode} mode has no winners."
         warnings.warn(message, stacklevel=4)
+
+
+def _write_out_tuning_file() -> None:
+    """Whoever changes the settings may go on to read the file."""
+    if store := sys.modules.get("torch_npu_inductor.tuning.store.tuning_file"):
+        store.write_out_all()
 
 
 def _apply(patches: bool = True) -> None:

@@ -106,6 +106,10 @@ def timing_only(on: bool = True) -> contextlib.AbstractContextManager[None]:
     return _environment(_TIMING_ONLY_VARIABLE, "1" if on else "")
 
 
+def is_timing_only() -> bool:
+    return bool(os.environ.get(_TIMING_ONLY_VARIABLE))
+
+
 @contextlib.contextmanager
 def results_unused() -> Iterator[None]:
     """Like `timing_only`, for this thread's launches alone."""
@@ -155,7 +159,7 @@ def apply_environment() -> None:
         *(asked.jitter, asked.slow_share, asked.slow_factor, asked.seed),
     )
     runtime.load().npuSimSetFaults(ctypes.byref(native))
-    runtime.load().npuSimSetTimingOnly(bool(os.environ.get(_TIMING_ONLY_VARIABLE)))
+    runtime.load().npuSimSetTimingOnly(is_timing_only())
     active_faults = asked
 
 

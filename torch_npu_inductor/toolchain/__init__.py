@@ -1,7 +1,7 @@
 """Builds kernels with bisheng for a card, or the host compiler for the simulator, and runs them."""
 
+from torch_npu_inductor.toolchain.builders import Builders
 from torch_npu_inductor.toolchain.building import (
-    Builders,
     build,
     build_all,
     compiler,

@@ -1,15 +1,14 @@
 """Chooses the toolchain, and builds kernels into Inductor's cache directory."""
 
 import contextlib
-import contextvars
 import functools
 import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from catlass_templates import Chip, KernelSource
 from catlass_templates.fingerprints import included_files
@@ -19,13 +18,13 @@ from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.native_build import CompileError, CompileTimeout
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.bisheng import Bisheng
+from torch_npu_inductor.toolchain.builders import Builders
 from torch_npu_inductor.toolchain.sources import Source
 
 if TYPE_CHECKING:
     from torch_npu_inductor.toolchain.host import HostCompiler
 
 LIBRARY = "kernel.so"
-Built = TypeVar("Built")
 _locks: dict[str, threading.Lock] = {}
 # For each source that failed: the circumstances, and the error.
 _refused: dict[Path, tuple[object, type[CompileError], Path, str]] = {}
@@ -101,23 +100,6 @@ def build(source: Source, chip: Chip, on_compile: Callable[[], None] = lambda: N
             if "error:" in error.output:
                 _refused[place] = now, CompileError, error.folder, error.output
             raise
-
-
-class Builders:
-    """Threads that build kernels under their maker's settings. Closing kills their compilers."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        self._closed = threading.Event()
-
-    def submit(self, build: Callable[[], Built]) -> Future[Built]:
-        context = contextvars.copy_context()
-        context.run(processes.cancelled.set, self._closed)
-        return self._pool.submit(context.run, build)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._pool.shutdown(cancel_futures=True)
 
 
 def build_all(

@@ -190,10 +190,15 @@ class Kernel:
 
     def close(self) -> None:
         """Waits for this kernel's launches and ends its use. No graph may replay it afterwards."""
-        library, self._library, self._launches = self._library, None, None
-        if library is not None:
+        if self._library is not None:
             for index in self._devices_used:
                 DeviceManager(index).synchronize()
+        self.unload()
+
+    def unload(self) -> None:
+        """As `close`, for a caller that has itself waited for the launches."""
+        library, self._library, self._launches = self._library, None, None
+        if library is not None:
             _unload(library)
 
     def _failure(self, out: Tensor, status: int) -> LaunchError:

@@ -12,6 +12,7 @@ import torch
 
 from catlass_templates import Chip, KernelSource, Problem
 from torch_npu_inductor import toolchain
+from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import Tensors, operator_for
 from torch_npu_inductor.results import Backend
 from torch_npu_inductor.runtime import Binary
@@ -87,8 +88,12 @@ class CatlassChoice(Choice):
     def bind(self, problem: Problem, tensors: Tensors) -> Iterator[Launch]:
         out, extras = tensors.out, tensors.extras
         arguments = out, tensors.a, tensors.b, tensors.bias, problem.alpha, problem.beta
-        with contextlib.closing(toolchain.Kernel(self.source, self.chip)) as kernel:
+        kernel = toolchain.Kernel(self.source, self.chip)
+        try:
             size = kernel.workspace_bytes(*arguments, extras=extras)
             # All ones are NaN in each float type, so a kernel cannot count on what it finds there.
             workspace = out.new_full((size,), 0xFF, dtype=torch.uint8) if size else None
             yield functools.partial(kernel, *arguments, workspace, extras=extras)
+        finally:
+            DeviceManager(out.device).wait_for_stream()
+            kernel.unload()

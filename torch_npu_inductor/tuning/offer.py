@@ -16,6 +16,7 @@ from torch_npu_inductor.results import Backend, Candidate, Source, TuningResult
 from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
 from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, Policy, select
+from torch_npu_inductor.tuning.store.coverage import WayIn
 
 _NOT_NAMED = "ATen is not among the backends named"
 
@@ -25,7 +26,8 @@ class Offer:
     """Who may win. ATen is measured even when it may not, and is used when nothing else can be.
 
     `others` are the choices of the Triton backend. Strict mode does without a problem that
-    `is_optional`. If there is an `only_config`, no other of the templates' is offered.
+    `is_optional`. If there is an `only_config`, no other of the templates' is offered. With a
+    `why_only_stored`, a tuning file's winner is used, but none is measured, recorded or asked for.
     """
 
     aten: bool = True
@@ -36,6 +38,13 @@ class Offer:
     is_optional: bool = False
     only_config: str | None = None
     has_compiler: bool = True
+    way_in: WayIn = "compiled"
+    why_only_stored: str | None = None
+    needs_rows_alike: bool = False
+
+
+class Untuned(Exception):
+    """Why a problem stays on ATen for now."""
 
 
 class Choices:
@@ -76,8 +85,11 @@ class Choices:
     def has_users_kernels(self) -> bool:
         return any(template not in BUILT_IN for template in self._templates.values())
 
+    def owner(self, config: KernelConfig) -> Template:
+        return self._owners[config.name]
+
     def catlass(self, config: KernelConfig, template: Template | None = None) -> CatlassChoice:
-        chip, template = self.manager.chip, template or self._owners[config.name]
+        chip, template = self.manager.chip, template or self.owner(config)
         made = config.source(self.problem, chip)
         # Plain, so that workers and generated code can have it, and under the config's name.
         fields = {
@@ -96,12 +108,24 @@ class Choices:
 
     def rebuilt(self, name: str, fields: ChoiceFields) -> CatlassChoice | None:
         """The CATLASS kernel that was stored so, if it is still on offer and fits."""
-        if fields.template is None:
-            return self.catlass(self.configs[name]) if name in self.configs else None
-        template, chip = self._templates.get(fields.template), self.manager.chip
-        config = template.config_from(fields.config, self.problem, chip) if template else None
+        chip, config = self.manager.chip, self.configs.get(name)
+        template = self._owners.get(name)
+        if fields.template is not None:
+            template = self._templates.get(fields.template)
+            config = template.config_from(fields.config, self.problem, chip) if template else None
         fits = config is not None and config.why_not(self.problem, chip) is None
-        return self.catlass(config, template) if config and fits else None
+        return self.catlass(self.as_needed(config), template) if config and fits else None
+
+    def as_needed(self, config: KernelConfig) -> KernelConfig:
+        """`config`, or its nearest that gives equal rows equal bits. Raises `Untuned`."""
+        if not self.offer.needs_rows_alike:
+            return config
+        alike = config.with_rows_alike()
+        if alike is None or alike.why_not(self.problem, self.manager.chip):
+            raise Untuned(
+                f"deterministic algorithms are on, and {config.name} may give equal rows other bits"
+            )
+        return alike
 
     def predicted_us(self, name: str) -> float | None:
         config = self.configs.get(name)

@@ -13,6 +13,7 @@ from torch_npu_inductor.tuning import identity
 from torch_npu_inductor.tuning.choices import CatlassChoice
 from torch_npu_inductor.tuning.measure.bench import Rejected
 from torch_npu_inductor.tuning.measure.benchmark import Isolation, verify
+from torch_npu_inductor.tuning.measure.turn import turn_on
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
 from torch_npu_inductor.tuning.offer import Choices
 from torch_npu_inductor.tuning.store import Entry, Store
@@ -30,6 +31,8 @@ def trusted_winner(
     kernel = choices.rebuilt(name, fields)
     if kernel is None:
         raise Unverified(f"{name!r}, is not on offer")
+    is_another = kernel.name != name  # A successor, or its form with rows alike.
+    is_stale |= is_another
     try:
         kernel.build()
     except SetupError:
@@ -38,7 +41,7 @@ def trusted_winner(
         kernel.key = fields.binary  # A deployment that has the binaries needs no compiler.
     if is_stale or kernel.key != fields.binary:
         verify_once(choices.problem, kernel, choices.manager, cache, isolation)
-    return kernel, fields.binary not in (None, kernel.key)
+    return kernel, not is_another and fields.binary not in (None, kernel.key)
 
 
 def verify_once(
@@ -55,12 +58,14 @@ def verify_once(
     if manager.is_capturing():  # This process may not wait for the device, but another may.
         isolation = isolation or Isolation()
     isolation = isolation and dataclasses.replace(isolation, all_devices=False)
-    try:
-        verify(problem, kernel, manager, isolation)
-    except Rejected as rejection:
-        reason = f"{kernel.name!r}, no longer passes: {rejection.reason}"
-        raise Unverified(reason, rejection.lasting) from None
-    except torch.OutOfMemoryError:
-        reason = f"{kernel.name!r}, could not be verified: the device ran out of memory"
-        raise Unverified(reason, is_lasting=False) from None
+    failure = None
+    with turn_on(manager):
+        try:
+            verify(problem, kernel, manager, isolation)
+        except Rejected as rejection:
+            failure = f"no longer passes: {rejection.reason}", rejection.lasting
+        except torch.OutOfMemoryError:
+            failure = "could not be verified: the device ran out of memory", False
+    if failure:
+        raise Unverified(f"{kernel.name!r}, {failure[0]}", failure[1])
     cache.put(Entry(problem, here, Measurements(kernel.name)))

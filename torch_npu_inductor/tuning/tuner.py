@@ -23,11 +23,14 @@ from torch_npu_inductor.tuning import identity, switches
 from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
 from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
-from torch_npu_inductor.tuning.measurements import Measurements
-from torch_npu_inductor.tuning.offer import Choices, Offer
+from torch_npu_inductor.tuning.measure.stopwatch import flush_bytes
+from torch_npu_inductor.tuning.measure.turn import turn_on
+from torch_npu_inductor.tuning.measurements import Measurements, best_kernel, with_unasked
+from torch_npu_inductor.tuning.offer import Choices, Offer, Untuned
 from torch_npu_inductor.tuning.rounds import measure
 from torch_npu_inductor.tuning.store import Entry, Platform, Store, differences, key_of
 from torch_npu_inductor.tuning.store.disk_cache import DiskCache
+from torch_npu_inductor.tuning.store.file_format import BadTuningFile
 from torch_npu_inductor.tuning.store.ranks import OtherRanks
 from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, open_tuning_file
 from torch_npu_inductor.tuning.stored_winners import trusted_winner
@@ -51,15 +54,12 @@ class Decision:
     seconds: float = 0.0
 
 
-class _Untuned(Exception):
-    """Why a problem stays on ATen for now."""
-
-
 class Tuner:
-    """Tunes problems, each once. Without `verify`, times are all that a result is good for.
+    """Tunes problems, each once. Without `verify`, a result is good only for its times.
 
     `is_repeatable` turns false when a passing trouble may have made a decision, so that a later run
     should not reuse it. `looked_up` has the problems for which the tuning file was asked.
+    One that `is_guest` runs inside a user's program, and so never waits for the whole device.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class Tuner:
         isolation: Isolation | None = None,
         verify: bool = True,
         ranks: OtherRanks | None = None,
+        is_guest: bool = False,
     ) -> None:
         self.is_repeatable = True
         self.looked_up: set[Problem] = set()
@@ -77,6 +78,7 @@ class Tuner:
         self._isolation = isolation
         self._verify = verify
         self._ranks = ranks
+        self._is_guest = is_guest
         self._file = open_tuning_file(settings.tuning_file) if settings.tuning_file else None
         self._decisions: dict[object, Decision] = {}
         self._known: dict[str, Measurements] = {}
@@ -88,7 +90,8 @@ class Tuner:
     def as_switched(cls, settings: Settings) -> "Tuner":
         """With the cache, workers and sharing that Inductor's switches ask for."""
         ranks = OtherRanks.of_this_job() if switches.shares_tuning() else None
-        return cls(settings, DiskCache(switches.cache_folder()), switches.isolation(), ranks=ranks)
+        cache = DiskCache(switches.cache_folder())
+        return cls(settings, cache, switches.isolation(), ranks=ranks, is_guest=True)
 
     def tune(
         self, problem: Problem, device: torch.device | str, offer: Offer | None = None
@@ -102,7 +105,7 @@ class Tuner:
             return Decision(choices.untuned(choices.why_no_catlass))
         try:
             decision = self._decide(choices)
-        except _Untuned as why:
+        except Untuned as why:
             return Decision(choices.untuned(str(why)))
         self._decisions[asked] = Decision(decision.result.as_cached(), decision.kernel)
         self._last_winners[problem] = decision.kernel
@@ -116,33 +119,35 @@ class Tuner:
         search = self._search(choices)
         key = key_of(problem, search)
         if self._ranks and key not in self._known and self._ranks.claim(problem, search):
-            with contextlib.suppress(_Untuned):  # `tune` meets it again, and says why.
+            with contextlib.suppress(Untuned):  # `tune` meets it again, and says why.
                 self._known[key] = self._publishing(choices, search)
 
     def retune(self, entry: Entry, device: torch.device) -> TuningResult:
-        """Measures an entry's problem again, its winner too, and adds the new entry to the file."""
+        """Measures an entry's problem again, its kernels too, and adds a new entry to the file."""
         assert entry.measurements is not None
-        choices = self._choices(entry.problem, DeviceManager(device), Offer())
-        winner = choices.winner(entry.measurements)
-        fields = entry.measurements.choices.get(winner, choices.vendor.fields)
-        old = choices.rebuilt(winner, fields) if fields.config else None
+        choices = self._choices(entry.problem, DeviceManager(device), Offer(triton=False))
+        best = best_kernel(entry.measurements)
+        old = choices.rebuilt(best, entry.measurements.choices[best]) if best else None
         search = self._search(choices)
         try:
             measurements = self._measure(choices, search, [old] if old else [])
-        except _Untuned as why:
+        except Untuned as why:
             return choices.untuned(str(why))
         if key_of(entry.problem, search) not in self._passing:
-            self._write(entry.renewed(self._platform(choices), measurements))
+            self._write(Entry(entry.problem, self._platform(choices), measurements))
         return choices.result(measurements, choices.winner(measurements), "measured")
 
     def _decide(self, choices: Choices) -> Decision:
         decision, why_not = self._from_file(choices)
         if decision:
             return decision
-        mode, problem, file = self._settings.mode, choices.problem, self._file
-        if mode == "strict" and not (
-            choices.offer.is_optional or (file and file.predates(problem))
-        ):
+        mode, problem, offer, file = self._settings.mode, choices.problem, choices.offer, self._file
+        if offer.why_only_stored:
+            raise Untuned(offer.why_only_stored)
+        is_asked_for = (
+            file and not offer.is_optional and file.covers.includes(problem, offer.way_in)
+        )
+        if mode == "strict" and is_asked_for:
             raise NotTuned(
                 f"No winner for {problem.label}: {why_not}. Record it with "
                 "NPU_INDUCTOR_MODE=record, then run `npu-inductor tune FILE -o FILE` on this chip."
@@ -150,20 +155,21 @@ class Tuner:
         if mode == "record" and file and not file.entries_of(problem):
             self._write(Entry(problem))
         if mode not in ("tune", "predict"):
-            raise _Untuned(f"{mode} mode measures nothing, and {why_not}")
+            raise Untuned(f"{mode} mode measures nothing, and {why_not}")
         try:
             return self._predicted(choices) if mode == "predict" else self._measured(choices)
         except (CompileError, SetupError, Unverified) as error:
-            raise _Untuned(self._lost(error)) from None
+            raise Untuned(self._lost(error)) from None
 
     def _predicted(self, choices: Choices) -> Decision:
         for name, config in choices.configs.items():
             if (time_us := choices.predicted_us(name)) is not None:
-                kernel = choices.catlass(config)
+                kernel = choices.catlass(choices.as_needed(config), choices.owner(config))
                 kernel.build()
+                name = kernel.name
                 guess = Measurements(name, {name: time_us}, choices={name: kernel.fields})
                 return Decision(choices.result(guess, name, "predicted"), kernel)
-        raise _Untuned("predict mode measures nothing, and no kernel for it has a cost model")
+        raise Untuned("predict mode measures nothing, and no kernel for it has a cost model")
 
     def _measured(self, choices: Choices) -> Decision:
         search = self._search(choices)
@@ -191,6 +197,8 @@ class Tuner:
         kernel, is_rebuilt = trusted_winner(
             choices, winner, fields, is_stale, self._cache, self._isolation_for(choices)
         )
+        if kernel.name != winner and choices.offer.needs_rows_alike:
+            result = dataclasses.replace(result, time_us=measurements.times_us.get(kernel.name))
         return Decision(dataclasses.replace(result, kernel=kernel.name), kernel), is_rebuilt
 
     def _from_file(self, choices: Choices) -> tuple[Decision | None, str]:
@@ -206,7 +214,8 @@ class Tuner:
         if hard:
             return None, _ignored(f"its entry in {file.path} is for {'; '.join(hard)}")
         unasked = choices.policy.backends - set(entry.measurements.offered)
-        if self._settings.mode == "tune" and (conditions or unasked):
+        may_measure = self._settings.mode == "tune" and not choices.offer.why_only_stored
+        if may_measure and (conditions or unasked):
             return None, f"its entry in {file.path} was measured in another way"
         try:
             decision, is_rebuilt = self._use(choices, entry.measurements, "cached", bool(soft))
@@ -226,11 +235,20 @@ class Tuner:
 
     def _write(self, entry: Entry) -> None:
         assert self._file is not None
+        old = self._file.get(entry.problem, entry.valid_for)
+        if entry.measurements and old and old.measurements and old.valid_for == entry.valid_for:
+            joined = with_unasked(entry.measurements, old.measurements)
+            entry = dataclasses.replace(entry, measurements=joined)
         try:
             self._file.put(entry)
         except OSError as error:
             self.is_repeatable = False
             warn_unwritable(self._file.path, error, "new matmuls")
+        except BadTuningFile as error:
+            if not self._is_guest:
+                raise
+            self.is_repeatable = False
+            warnings.warn(f"New matmuls are not kept. {error}", stacklevel=1)
 
     def _agreed(self, choices: Choices, search: Platform) -> Measurements:
         if self._ranks is None:
@@ -257,7 +275,7 @@ class Tuner:
         except SetupError as error:
             self.is_repeatable = False
             warn_of_setup(error)
-            raise _Untuned(str(error)) from None
+            raise Untuned(str(error)) from None
         if (cached := self._cache.get(choices.problem, here)) and cached.measurements:
             return cached.measurements
         measurements = self._measure(choices, search)
@@ -270,27 +288,39 @@ class Tuner:
     ) -> Measurements:
         if choices.manager.is_capturing():
             self.is_repeatable = False
-            raise _Untuned(_IN_CAPTURE)
+            raise Untuned(_IN_CAPTURE)
         key, started = key_of(choices.problem, search), time.perf_counter()
+        first = [*self._first(choices), *also]
+        with turn_on(choices.manager):
+            found = self._race(choices, first)
+        if not self._is_guest:
+            choices.manager.empty_cache()
+        if isinstance(found, str):
+            self.is_repeatable = False
+            raise Untuned(found)
+        self._unreported_seconds[key] = time.perf_counter() - started
+        if not (found[1] and self._verify):
+            self._passing.add(key)
+            self.is_repeatable = False
+        return found[0]
+
+    def _race(self, choices: Choices, first: list[Choice]) -> tuple[Measurements, bool] | str:
+        """As `measure`, or the trouble that ended it. By then the operands have been freed."""
+        manager = choices.manager
         try:
-            first, isolation = [*self._first(choices), *also], self._isolation_for(choices)
-            measurements, lasting = measure(choices, first, self._settings, isolation, self._verify)
+            # When it runs out, torch's allocator waits for all streams and drops all that it holds.
+            if manager.memory_available() >= flush_bytes(manager):
+                isolation = self._isolation_for(choices)
+                return measure(choices, first, self._settings, isolation, self._verify)
         except SetupError as error:
-            trouble = str(error)
             warn_of_setup(error)
+            return str(error)
         except torch.OutOfMemoryError:
-            trouble = "the device ran out of memory while tuning"
-            warning = f"{choices.problem.label} stays on ATen: {trouble}. Free some memory."
-            warnings.warn(warning, stacklevel=1)
-        else:
-            self._unreported_seconds[key] = time.perf_counter() - started
-            if not lasting:
-                self._passing.add(key)
-                self.is_repeatable = False
-            return measurements
-        choices.manager.empty_cache()  # Only here has the exception let go of the operands.
-        self.is_repeatable = False
-        raise _Untuned(trouble)
+            pass
+        trouble = "the device ran out of memory while tuning"
+        warning = f"{choices.problem.label} stays on ATen: {trouble}. Free some memory."
+        warnings.warn(warning, stacklevel=1)
+        return trouble
 
     def _first(self, choices: Choices) -> list[Choice]:
         """What a user has without the templates' kernels for this problem."""
@@ -301,7 +331,8 @@ class Tuner:
         plains, best = each_unfused(problem), list[Choice]()
         for plain in plains:
             if plain not in self._last_winners:
-                self.tune(plain, choices.manager.device, Offer(choices.offer.aten))
+                offer = Offer(choices.offer.aten, way_in=choices.offer.way_in)
+                self.tune(plain, choices.manager.device, offer)
             best.append(self._last_winners.get(plain) or VendorChoice.of(plain))
         pairs = [choices.vendor] * bool(vendor)
         has_ours = any(each.backend != "aten" for each in best)
@@ -313,7 +344,10 @@ class Tuner:
         `checkpoint` may run one in the forward pass and the other to recompute it.
         """
         if problem.saves_values:
-            bare = self.tune(dataclasses.replace(problem, more_outputs=()), manager.device, offer)
+            as_stored = dataclasses.replace(offer, needs_rows_alike=False)
+            bare = self.tune(
+                dataclasses.replace(problem, more_outputs=()), manager.device, as_stored
+            )
             if bare.kernel:
                 offer = dataclasses.replace(offer, must_fuse=True, only_config=bare.kernel.name)
             elif self._settings.mode != "record":

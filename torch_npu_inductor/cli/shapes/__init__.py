@@ -18,6 +18,7 @@ from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, Row, shape_from_fields
 from torch_npu_inductor.sheets import BadShapes, Table
 from torch_npu_inductor.tuning.store import file_format
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING, OF_PROFILES, Coverage
 
 __all__ = ["BadShapes", "Listed", "Listing", "problem_from_fields", "read_listing", "read_problems"]
 
@@ -42,6 +43,8 @@ class Listing:
     tasks: Mapping[Task, Profiled] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     op_may_be_label: bool = False
+    covers: Coverage = EVERYTHING
+    """What its source could have listed."""
 
     def problems(self) -> Listed:
         """It imports torch."""
@@ -76,7 +79,8 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
         return listing
     with sheets.opened(path) as source:
         if file_format.is_tuning_file(source.head):
-            listing.rows = _entries(path, source.whole(file_format.MOST_BYTES))
+            contents = file_format.parse(source.whole(file_format.MOST_BYTES), path)
+            listing.rows, listing.covers = _entries(path, contents), contents.covers
         elif (table := Table.find(source, _most_bytes_under)) is None:
             raise BadShapes(
                 f"{path} has no header with the columns m, n and k. Add one, such as `m,n,k`, "
@@ -87,7 +91,7 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
                 table, listing.defaults, listing.notes
             )
         else:
-            listing.tasks = profiles.read_tasks(table, listing.notes)
+            listing.tasks, listing.covers = profiles.read_tasks(table, listing.notes), OF_PROFILES
     if not (listing.rows or listing.tasks):
         raise _nothing_in(argument, listing.notes)
     return listing
@@ -109,9 +113,9 @@ def _most_bytes_under(columns: set[str]) -> int | None:
     return profiles.MOST_BYTES if profiles.is_header(columns) else None
 
 
-def _entries(path: Path, content: bytes) -> list[Row]:
+def _entries(path: Path, contents: file_format.Contents) -> list[Row]:
     found: dict[Problem, None] = {}
-    for entry in file_format.entries_in(file_format.parse(content, path)):
+    for entry in file_format.entries_in(contents):
         found[entry.problem] = None
         if len(found) > MOST_SHAPES:
             raise BadShapes(f"{path} has over {MOST_SHAPES:,} shapes. Split it.")

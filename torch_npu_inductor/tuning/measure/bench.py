@@ -19,6 +19,8 @@ from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 from torch_npu_inductor.tuning.measure.verify import Reference
 
+FAILED_TO_RUN = "it failed to run"
+
 
 class Rejected(Error):
     """A choice is out of the race. `lasting` if it would be on another day too."""
@@ -67,7 +69,7 @@ class Bench(Protocol):
         """Unloads these choices."""
 
     def close(self) -> None:
-        """Unloads the choices and frees the device's memory."""
+        """Unloads the choices and frees their operands."""
 
 
 class LocalBench:
@@ -76,11 +78,13 @@ class LocalBench:
         self._trial = trial
         self._has_vendor = operator_for(trial.problem).has_vendor and not trial.host_reference
         self._manager = DeviceManager(device)
+        # The operands are made once, by whichever call first needs them.
+        self._computing = self._manager.results_needed if trial.verify else contextlib.nullcontext
         self._loaded: dict[str, contextlib.ExitStack] = {}
         self._launchers: dict[str, Launch] = {}
 
     def admit(self, choice: Choice) -> None:
-        with self._blaming(choice):
+        with self._computing(), self._blaming(choice):
             if choice.is_trusted or not self._trial.verify:
                 self._has_vendor &= not isinstance(choice, VendorChoice)  # Until it has run.
                 returned = self._load(choice)
@@ -98,7 +102,8 @@ class LocalBench:
     def sample(self, choice: Choice) -> float:
         with self._blaming(choice):
             if choice.name not in self._launchers:  # It was admitted by another worker.
-                self._load(choice)
+                with self._computing():
+                    self._load(choice)
             with self._manager.results_unused():
                 return self._stopwatch.sample(self._launchers[choice.name])
 
@@ -115,7 +120,6 @@ class LocalBench:
         if self._is_healthy():
             while self._loaded:
                 self._loaded.popitem()[1].close()
-            self._manager.empty_cache()
 
     @functools.cached_property
     def _operands(self) -> Operands:
@@ -148,7 +152,7 @@ class LocalBench:
             return bound()
 
         returned = launch()
-        self._manager.synchronize()
+        self._manager.wait_for_stream()
         self._launchers[choice.name] = launch
         return returned
 
@@ -164,11 +168,11 @@ class LocalBench:
         except RuntimeError as error:  # torch and torch_npu raise nothing narrower for a device.
             if not self._is_healthy():
                 raise DeviceFault(choice.name, str(error).strip()) from error
-            raise Rejected(f"it failed to run: {str(error).strip()}", lasting=False) from None
+            raise Rejected(f"{FAILED_TO_RUN}: {str(error).strip()}", lasting=False) from None
 
     def _is_healthy(self) -> bool:
         try:
-            self._manager.synchronize()
+            self._manager.wait_for_stream()
         except RuntimeError:
             return False
         return True

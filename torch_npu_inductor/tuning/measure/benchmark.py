@@ -1,11 +1,12 @@
 """Builds, verifies and races the choices for one problem, in as many rounds as it is asked to."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from catlass_templates import Problem
@@ -18,9 +19,9 @@ from torch_npu_inductor.results import Backend
 from torch_npu_inductor.runtime.build_failures import KernelWarning, warn_of_errors
 from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
 from torch_npu_inductor.tuning.measure.bench import Bench, LocalBench, Rejected, Trial
-from torch_npu_inductor.tuning.measure.race import TIE, race
+from torch_npu_inductor.tuning.measure.race import race
 from torch_npu_inductor.tuning.measure.workers import WorkerBench
-from torch_npu_inductor.tuning.measurements import Measurements, Policy
+from torch_npu_inductor.tuning.measurements import TIE, Measurements, Policy
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Benchmark:
             self.times_us[choice.name] = None
         if len(self._benches) > 1:
             heats = [field[first :: len(self._benches)] for first in range(len(self._benches))]
-            with ThreadPoolExecutor(len(heats)) as pool:
-                finalists = set(pool.map(self._heat, heats, self._benches))
+            with contextlib.closing(toolchain.Builders(len(heats))) as threads:
+                pairs = zip(heats, self._benches, strict=True)
+                running = [threads.submit(functools.partial(self._heat, *pair)) for pair in pairs]
+                finalists = {heat.result() for heat in running}
             # Cards differ, so only times from one card decide. ATen always gets one there.
             field = [each for each in field if each in finalists or each.backend == "aten"]
         self._leader = self._heat(
@@ -155,8 +158,6 @@ def _benches(trial: Trial, manager: DeviceManager, isolation: Isolation | None) 
     """The first is on the operands' device."""
     if isolation is None:
         return [LocalBench(trial, manager.device)]
-    if not manager.is_capturing():
-        manager.synchronize()  # Work of ours that is still running would disturb the worker's.
     visible = physical_ids(manager.count())
     home = visible.pop(manager.device.index)
     devices = [home, *visible] if isolation.all_devices else [home]

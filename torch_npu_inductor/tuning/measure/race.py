@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Generic, TypeVar
 
+from torch_npu_inductor.tuning.measurements import TIE
+
 AnyChoice = TypeVar("AnyChoice", bound=Hashable)
 
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 150
 MOST_SAMPLED_US = 1e6
-TIE = 0.005  # Closer than this, and the earlier choice wins.
 LONE_PRECISION = 0.03  # How well a time must be known when there is nothing to compare it with.
 HOPELESS = math.log(2)
 STANDARD_ERRORS = 3.3

@@ -8,9 +8,14 @@ import torch
 from torch_npu_inductor import settings
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.tuning.measure.race import race
+from torch_npu_inductor.tuning.measure.turn import turn_on
 
 WARM_UP_US = 2000.0
 MOST_FLUSHES_AHEAD = 8
+
+
+def flush_bytes(manager: DeviceManager) -> int:
+    return 2 * manager.cache_bytes
 
 
 class Stopwatch:
@@ -26,7 +31,7 @@ class Stopwatch:
         self._warm_cache = warm_cache
         self._flushes_ahead = 1
         self._warmed_up = False
-        words = 2 * manager.cache_bytes // torch.int32.itemsize
+        words = flush_bytes(manager) // torch.int32.itemsize
         self._flush = torch.empty(words, dtype=torch.int32, device=manager.device)
 
     def sample(self, launch: Callable[[], object]) -> float:
@@ -65,7 +70,8 @@ def median_time_us(launch: Callable[[], object], device: torch.device | str | No
     manager = DeviceManager(device)
     with manager.guard():
         launch()  # The first call may load or compile something.
-        stopwatch = Stopwatch(manager, settings.current().warm_l2)
-        time_us = race([launch], stopwatch.sample).times_us[launch]
-        manager.synchronize()
+        with turn_on(manager):
+            stopwatch = Stopwatch(manager, settings.current().warm_l2)
+            time_us = race([launch], stopwatch.sample).times_us[launch]
+            del stopwatch  # Its memory is then no part of the peak.
     return time_us

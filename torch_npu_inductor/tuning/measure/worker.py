@@ -54,6 +54,7 @@ def serve(parent: Connection) -> None:
         bench.launches.clear()
         if request.method == "close":
             bench = None
+            manager.empty_cache()
 
 
 def _exit_with_parent(lifeline: int) -> None:

@@ -11,7 +11,6 @@ from torch_npu_inductor.tuning.measurements import Measurements
 Platform = Mapping[str, str]
 HARD_KEYS = ("chip", "device")
 _CONDITIONS = ("l2", "cores")
-ORIGIN = "origin"  # Only entries that were first tuned in an older format have this key.
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,6 @@ class Entry:
     problem: Problem
     valid_for: Platform = field(default_factory=dict)
     measurements: Measurements | None = None
-
-    def renewed(self, platform: Platform, measurements: Measurements | None) -> "Entry":
-        """Its successor, which goes on serving all that it served."""
-        origin = {key: value for key, value in self.valid_for.items() if key == ORIGIN}
-        return Entry(self.problem, {**platform, **origin}, measurements)
 
 
 class Store(Protocol):
@@ -46,8 +40,9 @@ class Differences(NamedTuple):
 
 
 def differences(stored: Platform, wanted: Platform) -> Differences:
+    """A condition that `stored` does not state matches any."""
     found = Differences([], [], [])
-    for key in sorted((stored.keys() | wanted.keys()) - {ORIGIN}):
+    for key in sorted(stored.keys() | wanted.keys()):
         if stored.get(key) != wanted.get(key) and (key in stored or key not in _CONDITIONS):
             kind = found.conditions if key in _CONDITIONS else found.soft
             text = f"{key} {stored.get(key)}, not {wanted.get(key)}"

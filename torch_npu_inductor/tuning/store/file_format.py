@@ -6,7 +6,7 @@ All entries are checked when a file is read, but stay text until they are asked 
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Annotated, Any
 
@@ -14,10 +14,11 @@ import msgspec
 
 from catlass_templates import Problem
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
-from torch_npu_inductor.tuning.store import HARD_KEYS, ORIGIN, Entry, Platform, format_1
+from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, ranked
+from torch_npu_inductor.tuning.store import HARD_KEYS, Entry, Platform, kernel_names, old_formats
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
 
-FORMAT = 2
+FORMAT = 3
 MOST_BYTES = 256 << 20
 _MARK = "torch_npu_inductor_tuning_format"
 _LOSERS_KEPT = 8
@@ -25,11 +26,36 @@ _FIX = "Restore it, or name another file; it has not been changed."
 
 Line = bytes | msgspec.Raw
 Section = tuple[tuple[str, str], ...]  # Its `valid_for`; empty for problems only recorded.
-Sections = dict[Section, dict[int, list[Line]]]  # Lines go by their problem's `shelf`.
 
 
 class BadTuningFile(Error, ValueError):
     """A tuning file cannot be used. It has been left as it is."""
+
+
+@dataclasses.dataclass
+class Contents:
+    """What a file holds. In each section, the lines go by their problem's `shelf`."""
+
+    sections: dict[Section, dict[int, list[Line]]] = dataclasses.field(default_factory=dict)
+    covers: Coverage = EVERYTHING
+
+    def lines_near(self, section: Section, problem: Any) -> list[Line]:
+        return self.sections.setdefault(section, {}).setdefault(shelf(problem), [])
+
+    def find(self, section: Section, problem: Problem) -> Entry | None:
+        lines = self.sections.get(section, {}).get(shelf(problem), ())
+        entries = (entry_of(section, line) for line in reversed(lines))
+        return next((entry for entry in entries if entry.problem == problem), None)
+
+    def put(self, entry: Entry) -> None:
+        """It replaces the entry for its problem and platform."""
+        self.remove(entry)
+        self.lines_near(section_of(entry.valid_for), entry.problem).append(line_of(entry))
+
+    def remove(self, entry: Entry) -> None:
+        section = section_of(entry.valid_for)
+        lines = self.lines_near(section, entry.problem)
+        lines[:] = [each for each in lines if entry_of(section, each).problem != entry.problem]
 
 
 def _has_strides(problem: Any) -> None:
@@ -78,6 +104,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     torch_npu_inductor_tuning_format: int
     recorded: list[msgspec.Raw]
     tuned: list[_Section]
+    covers: Coverage | None = None
 
 
 def is_tuning_file(content: bytes) -> bool:
@@ -87,46 +114,59 @@ def is_tuning_file(content: bytes) -> bool:
 
 
 def shelf(problem: Any) -> int:
-    """Shared by few problems, and quick to find."""
-    return hash((problem.op, problem.m, problem.n, problem.k, problem.batch))
+    """Quick to find, and shared only by problems that differ in a dtype, a format or a flag."""
+    sizes = problem.op, problem.m, problem.n, problem.k, problem.batch
+    strides = problem.a, problem.b, problem.out, problem.bias, *(x.strides for x in problem.extras)
+    values = problem.alpha, problem.beta, problem.epilogue, problem.more_outputs
+    return hash((sizes, strides, values))
 
 
 def section_of(platform: Platform) -> Section:
     return tuple(sorted(platform.items()))
 
 
-def parse(content: bytes, name: object) -> Sections:
-    """The lines of the file `name`. An empty file has none."""
+def parse(content: bytes, name: object) -> Contents:
+    """The file `name`, in today's form whatever its format. An empty file has no entries."""
     if not content or content.isspace():
-        return {}
-    document, sections = _document(content, name), Sections()
-    places = [("recorded", (), document.recorded)]
+        return Contents()
+    document = _document(content, name)
+    version = document.torch_npu_inductor_tuning_format
+    contents = Contents(covers=document.covers or old_formats.coverage(version))
+    for line, problem in _checked(document.recorded, _CheckedProblem, name, "recorded"):
+        contents.lines_near((), problem).append(line)
+    upgrade = old_formats.Upgrade(version, shelf)
     for number, section in enumerate(document.tuned):
         if missing := [key for key in HARD_KEYS if key not in section.valid_for]:
             place = f"tuned.{number}.valid_for"
             raise BadTuningFile(f"{name} is damaged at {place}: it has no {missing[0]}. {_FIX}")
-        if document.torch_npu_inductor_tuning_format == 1:
-            section.valid_for[ORIGIN] = format_1.ORIGIN
-        places.append((f"tuned.{number}.entries", section_of(section.valid_for), section.entries))  # type: ignore[arg-type]
-    for place, key, lines in places:
-        shelves = sections.setdefault(key, {})
-        check = msgspec.json.Decoder(_CheckedEntry if key else _CheckedProblem).decode
-        for number, line in enumerate(lines):
-            try:
-                checked = check(line)
-            except (ValueError, RecursionError) as error:
-                raise BadTuningFile(
-                    f"{name} is damaged at {place}.{number}: {error}. {_FIX}"
-                ) from None
-            shelves.setdefault(shelf(checked.problem if key else checked), []).append(line)
-    return sections
+        key = section_of(upgrade.begin(section.valid_for))
+        for line, entry in _checked(
+            section.entries, _CheckedEntry, name, f"tuned.{number}.entries"
+        ):
+            contents.lines_near(key, entry.problem).append(line)
+            upgrade.note(entry.problem, line)
+    for platform, place_in_section, implied in upgrade.implied_entries():
+        contents.sections[section_of(platform)][place_in_section].append(implied)
+    contents.covers &= upgrade.covers
+    return contents
+
+
+def _checked(
+    lines: list[msgspec.Raw], kind: Any, name: object, place: str
+) -> Iterator[tuple[msgspec.Raw, Any]]:
+    check = msgspec.json.Decoder(kind).decode
+    for number, line in enumerate(lines):
+        try:
+            yield line, check(line)
+        except (ValueError, RecursionError) as error:
+            raise BadTuningFile(f"{name} is damaged at {place}.{number}: {error}. {_FIX}") from None
 
 
 def _document(content: bytes, name: object) -> _Document:
     try:
         if (encoding := json.detect_encoding(content)) != "utf-8":
             content = content.decode(encoding).encode()
-        content = format_1.as_json(content)
+        content = old_formats.as_json(content)
         try:
             document = msgspec.json.decode(content, type=_Document)
         except msgspec.ValidationError:  # Its version may explain that.
@@ -158,13 +198,16 @@ def entry_of(section: Section, line: Line) -> Entry:
     if not section:
         return Entry(msgspec.json.decode(line, type=Problem))
     tuned = msgspec.json.decode(line, type=_Tuned)
-    stored, times_us = tuned.outcome.choices, tuned.outcome.times_us
-    names = tuned.outcome.kernel, *stored, *sorted(times_us, key=times_us.__getitem__)
-    names += tuple(tuned.outcome.rejected)
-    choices = {name: stored.get(name) or format_1.fields_of(name) for name in names}
-    return Entry(
-        tuned.problem, dict(section), msgspec.structs.replace(tuned.outcome, choices=choices)
+    outcome = tuned.outcome
+    # JSON gives keys no order, and tools sort them.
+    times_us = dict(sorted(outcome.times_us.items(), key=lambda pair: pair[::-1]))
+    rejected = dict(sorted(outcome.rejected.items()))
+    names = outcome.kernel, *ranked(outcome.choices, times_us), *times_us, *rejected
+    choices = {name: outcome.choices.get(name) or kernel_names.fields_of(name) for name in names}
+    in_order = msgspec.structs.replace(
+        outcome, times_us=times_us, rejected=rejected, choices=choices
     )
+    return Entry(tuned.problem, dict(section), in_order)
 
 
 def problem_in(text: str) -> Problem:
@@ -173,8 +216,8 @@ def problem_in(text: str) -> Problem:
     return msgspec.json.decode(text, type=Problem)
 
 
-def entries_in(sections: Sections) -> Iterable[Entry]:
-    for section, shelves in sections.items():
+def entries_in(contents: Contents) -> Iterable[Entry]:
+    for section, shelves in contents.sections.items():
         for lines in shelves.values():
             yield from (entry_of(section, line) for line in lines)
 
@@ -210,7 +253,9 @@ def problem_fields(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value
 
 
-def render(sections: Sections) -> bytes:
+def render(contents: Contents) -> bytes:
+    sections = contents.sections
+
     def listed(items: Iterable[bytes], indent: bytes) -> bytes:
         return b"[" + b",".join(b"\n%s  %s" % (indent, item) for item in items) + b"\n%s]" % indent
 
@@ -224,5 +269,6 @@ def render(sections: Sections) -> bytes:
         for section in sorted(sections)
         if section and (entries := lines(section))
     )
-    parts = _MARK.encode(), FORMAT, listed(lines(()), b"  "), listed(tuned, b"  ")
-    return b'{\n  "%s": %d,\n  "recorded": %s,\n  "tuned": %s\n}\n' % parts
+    covers = json.dumps(msgspec.to_builtins(contents.covers)).encode()
+    parts = _MARK.encode(), FORMAT, covers, listed(lines(()), b"  "), listed(tuned, b"  ")
+    return b'{\n  "%s": %d,\n  "covers": %s,\n  "recorded": %s,\n  "tuned": %s\n}\n' % parts

@@ -1,27 +1,29 @@
-"""A tuning file on disk, which several processes may read and add to at once."""
+"""A tuning file on disk, which several processes and threads may read and add to at once."""
 
 import contextlib
 import errno
 import hashlib
 import math
 import os
+import threading
+import time
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
 from catlass_templates import Problem
-from torch_npu_inductor.files import remove_drafts, write_atomically
-from torch_npu_inductor.tuning.store import (
-    ORIGIN,
-    Entry,
-    Platform,
-    differences,
-    file_format,
-    format_1,
-)
-from torch_npu_inductor.tuning.store.file_format import BadTuningFile, Section
+from torch_npu_inductor.files import read_at_most, remove_drafts, write_atomically
+from torch_npu_inductor.tuning.store import Entry, Platform, differences, file_format
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
+from torch_npu_inductor.tuning.store.file_format import BadTuningFile, Contents
+
+# A larger file is written in batches, so that adding to it costs the same whatever its size.
+_WRITTEN_AT_ONCE_BYTES = 64 << 10
+_LEAST_DELAY_S, _MOST_DELAY_S, _DELAY_IN_WRITES = 1.0, 10.0, 20
+_LOCK_TIMEOUT_S = 120
 
 
 class StaleEntryWarning(UserWarning):
@@ -29,72 +31,110 @@ class StaleEntryWarning(UserWarning):
 
 
 class TuningFile:
-    """A `Store`. Every method sees what is on disk now, and a missing file is an empty one."""
+    """A `Store`. Every method sees what is on disk now, and a missing file is an empty one.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._sections: file_format.Sections = {}
+    One that `is_serving` goes on with what it has loaded while the file cannot be read, as when
+    it is being copied over, and writes nothing until it can.
+    """
+
+    def __init__(self, path: Path, is_serving: bool = False) -> None:
+        self.path, self._is_serving = path, is_serving
+        self._contents, self._size, self._delay_s = Contents(), 0, _LEAST_DELAY_S
         self._seen: object = None
-        self._has_warned = False
+        self._fault: str | None = None
+        self._is_only_read = self._has_warned = False
+        self._leave_writing_to_others()
+        _files.add(self)
+
+    def reload(self, is_only_read: bool = False) -> None:
+        """Takes the file as it is, or raises. If it `is_only_read`, its removal is a fault too."""
+        with self._lock:
+            self._is_only_read = is_only_read
+            if self._fault:
+                self._seen = None
+            self._load(takes_nothing=True)
 
     def is_empty(self) -> bool:
-        self._refresh()
-        return not any(self._sections.values())
+        with self._current() as contents:
+            return not any(any(shelves.values()) for shelves in contents.sections.values())
+
+    @property
+    def covers(self) -> Coverage:
+        with self._current() as contents:
+            return contents.covers
 
     def entries(self) -> list[Entry]:
-        self._refresh()
-        return list(file_format.entries_in(self._sections))
+        return self.whole()[0]
+
+    def whole(self) -> tuple[list[Entry], Coverage]:
+        """From one reading, which is all that a pipe allows."""
+        with self._current() as contents:
+            return list(file_format.entries_in(contents)), contents.covers
 
     def entries_of(self, problem: Problem) -> list[Entry]:
-        """Its own, and those of format 1 for its ND twin: that format knew no FRACTAL_NZ."""
-        self._refresh()
-        own = [entry for section in self._sections if (entry := self._find(section, problem))]
-        plain = problem.in_plain_formats()
-        old = (self._find(section, plain) for section in self._old_sections() if plain != problem)
-        return [*own, *filter(None, old)]
+        with self._current() as contents:
+            return list(filter(None, (contents.find(each, problem) for each in contents.sections)))
 
     def get(self, problem: Problem, platform: Platform) -> Entry | None:
         """The measured entry that comes nearest to `platform`. It may still be of no use there."""
 
-        def distance(entry: Entry) -> tuple[int, ...]:
-            hard, conditions, soft = map(len, differences(entry.valid_for, platform))
-            return hard, conditions, entry.problem != problem, soft
+        def distance(entry: Entry) -> tuple[object, ...]:
+            counts = map(len, differences(entry.valid_for, platform))
+            return *counts, file_format.section_of(entry.valid_for)
 
         measured = (entry for entry in self.entries_of(problem) if entry.measurements)
         return min(measured, key=distance, default=None)
-
-    def predates(self, problem: Problem) -> bool:
-        """Whether a program may have run strictly from it when `problem` was not yet tuned."""
-        self._refresh()
-        return bool(self._old_sections()) and not format_1.had_to_hold(problem)
 
     def digest(self, problems: Iterable[Problem]) -> str:
         """Changes with any entry that could serve one of `problems`."""
         found = (entry for problem in problems for entry in self.entries_of(problem))
         texts = sorted(repr((entry.valid_for, file_format.line_of(entry))) for entry in found)
-        return hashlib.sha256(repr((texts, bool(self._old_sections()))).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((texts, self.covers)).encode()).hexdigest()[:32]
 
     def put(self, entry: Entry) -> None:
-        """It replaces the entry for its problem and platform; all others stay. Raises OSError."""
-        with self._changing():
-            self._replace(entry, entry)
+        """It replaces the entry for its problem and platform, on disk within seconds.
 
-    def merge(self, entries: Iterable[Entry]) -> None:
-        """Adds entries. Of two for one problem and platform, the faster one stays."""
-        with self._as_command(), self._changing():
+        Raises OSError or `BadTuningFile`.
+        """
+        with self._current() as contents:
+            can_wait = self._fault or self._size > _WRITTEN_AT_ONCE_BYTES
+            if can_wait and threading.main_thread().is_alive():
+                contents.put(entry)
+                self._unwritten.append(entry)
+                self._write_later()
+                return
+            with self._changing() as contents:
+                contents.put(entry)
+
+    def flush(self) -> None:
+        """Writes now what `put` has left for later. Raises `BadTuningFile`."""
+        with self._lock:
+            if self._unwritten:
+                with self._as_command(), self._changing():
+                    pass
+
+    def merge(self, entries: Iterable[Entry], covers: Coverage = EVERYTHING) -> None:
+        """Adds entries whose source `covers` that much. Of two in one place, the faster stays."""
+        with self._as_command(), self._changing() as contents:
+            contents.covers &= covers
             for entry in entries:
-                old = self._find(file_format.section_of(entry.valid_for), entry.problem)
+                old = contents.find(file_format.section_of(entry.valid_for), entry.problem)
                 if old is None or _time_then_text(entry) < _time_then_text(old):
-                    self._replace(entry, entry)
+                    contents.put(entry)
 
-    def remove(self, entries: Iterable[Entry]) -> None:
-        with self._as_command(), self._changing():
-            for entry in entries:
-                self._replace(entry, None)
+    def remove(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            with self._as_command(), self._changing() as contents:
+                for entry in entries:
+                    contents.remove(entry)
 
     def require_writable(self) -> None:
         """Raises `BadTuningFile` now for a file that could not take hours of results later."""
-        self.merge(())
+        with self._as_command(), self._lock:
+            _require_plain_file(self.path)
+            self.reload()
+            with self._locked_on_disk() as path:
+                _require_access(path.parent)
 
     def warn_of_versions(self, changes: Sequence[str]) -> None:
         if not self._has_warned:
@@ -106,22 +146,33 @@ class TuningFile:
                 stacklevel=1,
             )
 
-    def _old_sections(self) -> list[Section]:
-        return [section for section in self._sections if (ORIGIN, format_1.ORIGIN) in section]
+    def _leave_writing_to_others(self) -> None:
+        """A forked child has neither its parent's threads, nor the duty to write its entries."""
+        self._lock = threading.RLock()
+        self._unwritten: list[Entry] = []
+        self._writer: threading.Thread | None = None
 
-    def _find(self, section: Section, problem: Problem) -> Entry | None:
-        lines = self._sections.get(section, {}).get(file_format.shelf(problem), ())
-        entries = (file_format.entry_of(section, line) for line in reversed(lines))
-        return next((entry for entry in entries if entry.problem == problem), None)
+    def _write_later(self) -> None:
+        def write() -> None:
+            delay_s, has_warned = self._delay_s, False
+            while True:
+                # Python waits for this thread, also where it runs no exit handler.
+                threading.main_thread().join(delay_s)
+                is_last = not threading.main_thread().is_alive()
+                with self._lock:
+                    try:
+                        self.flush()
+                    except BadTuningFile as error:
+                        if is_last or not (has_warned or self._fault):
+                            warnings.warn(f"New entries are not written. {error}", stacklevel=1)
+                        delay_s, has_warned = min(2 * delay_s, _MOST_DELAY_S), True
+                    if is_last or not self._unwritten:
+                        self._writer = None
+                        return
 
-    def _replace(self, old: Entry, new: Entry | None) -> None:
-        section, problem = file_format.section_of(old.valid_for), old.problem
-        lines = self._sections.setdefault(section, {}).setdefault(file_format.shelf(problem), [])
-        lines[:] = [
-            each for each in lines if file_format.entry_of(section, each).problem != problem
-        ]
-        if new:
-            lines.append(file_format.line_of(new))
+        if not (self._writer and self._writer.is_alive()):
+            self._writer = threading.Thread(target=write, name="tuning file", daemon=False)
+            self._writer.start()
 
     @contextlib.contextmanager
     def _as_command(self) -> Iterator[None]:
@@ -133,38 +184,100 @@ class TuningFile:
             ) from None
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        path = self.path.resolve()
-        self._refresh()  # Leaves no lock beside something that is no tuning file.
-        if path.exists() and not os.access(path, os.W_OK):  # A rename would get past that.
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock"), mode=0o666):  # A team may share it.
-            remove_drafts(path)
-            self._refresh()
-            self._seen = None  # If the write fails, what is in memory is not what is on disk.
-            yield
-            write_atomically(path, file_format.render(self._sections))
-            self._seen = _stamp(path.stat())
+    def _current(self) -> Iterator[Contents]:
+        with self._lock:
+            try:
+                self._load(takes_nothing=not self._is_serving)
+            except BadTuningFile as error:
+                if not self._is_serving or self._seen is None:
+                    raise
+                if self._fault is None:
+                    message = f"The winners that were loaded stay in use. {error}"
+                    warnings.warn(message, StaleEntryWarning, stacklevel=1)
+                self._fault = str(error)
+            yield self._contents
 
-    def _refresh(self) -> None:
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Contents]:
+        _require_plain_file(self.path)
+        # The first reading leaves no lock beside something that is no tuning file.
+        with self._current(), self._locked_on_disk() as path, self._current() as contents:
+            if self._fault:
+                raise BadTuningFile(self._fault)
+            remove_drafts(path)
+            start = time.monotonic()
+            self._seen = ()  # If the write fails, what is in memory is not what is on disk.
+            yield contents
+            text = file_format.render(contents)
+            if len(text) > file_format.MOST_BYTES:
+                raise BadTuningFile(
+                    f"{self.path} would be over {file_format.MOST_BYTES >> 20} MiB, which cannot "
+                    "be read. Keep the entries in several files; it has not been changed."
+                )
+            write_atomically(path, text)
+            self._seen, self._size, self._unwritten = _stamp(path.stat()), len(text), []
+            delay_s = _DELAY_IN_WRITES * (time.monotonic() - start)
+            self._delay_s = min(max(delay_s, _LEAST_DELAY_S), _MOST_DELAY_S)
+
+    @contextlib.contextmanager
+    def _locked_on_disk(self) -> Iterator[Path]:
+        path = self.path.resolve()
+        if path.exists():  # A rename would get past its permissions.
+            _require_access(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)  # A team may share it.
         try:
-            with self.path.open("rb") as file:
-                stamp = _stamp(os.fstat(file.fileno()))
-                if stamp == self._seen:
+            lock.acquire(_LOCK_TIMEOUT_S)
+        except TimeoutError:
+            raise OSError(errno.EBUSY, f"another process holds {lock.lock_file}") from None
+        try:
+            yield path
+        finally:
+            lock.release()
+
+    def _load(self, takes_nothing: bool) -> None:
+        """Unless it `takes_nothing`, a file that has lost all its content is a damaged one."""
+        content, stamp = b"", "missing"
+        try:
+            # A pipe that no one writes to must not hold up a matmul.
+            flags = os.O_RDONLY | os.O_NONBLOCK * self._is_serving
+            with open(self.path, "rb", opener=lambda name, _: os.open(name, flags)) as file:
+                status = os.fstat(file.fileno())
+                if (stamp := _stamp(status)) == self._seen:
                     return
-                content = file.read(file_format.MOST_BYTES + 1)
+                os.set_blocking(file.fileno(), True)
+                most = file_format.MOST_BYTES
+                if status.st_size > most or len(content := read_at_most(file, most + 1)) > most:
+                    raise BadTuningFile(f"{self.path} is over {most >> 20} MiB. Split it.")
         except (FileNotFoundError, NotADirectoryError):
-            stamp, content = None, b""
+            takes_nothing |= not self._is_only_read
         except OSError as error:
             raise BadTuningFile(
                 f"Cannot read {self.path}: {error.strerror}. Name a tuning file that can be read."
             ) from None
-        if len(content) > file_format.MOST_BYTES:
-            raise BadTuningFile(
-                f"{self.path} is over {file_format.MOST_BYTES >> 20} MiB. Split it."
-            )
-        self._sections, self._seen = file_format.parse(content, self.path), stamp
+        try:
+            if self._size and not (content or takes_nothing):
+                raise BadTuningFile(f"{self.path} is missing or empty. Restore it.")
+            contents = file_format.parse(content, self.path)
+        except BadTuningFile:
+            if self._fault:  # It need not be parsed again until it changes.
+                self._seen = stamp
+            raise
+        for entry in self._unwritten:
+            contents.put(entry)
+        self._contents, self._size, self._seen, self._fault = contents, len(content), stamp, None
+
+
+def _require_plain_file(path: Path) -> None:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise BadTuningFile(
+            f"{path} is a device or a pipe, but a tuning file is read and added to. Name a file."
+        )
+
+
+def _require_access(path: Path) -> None:
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _time_then_text(entry: Entry) -> tuple[float, bytes]:
@@ -173,13 +286,30 @@ def _time_then_text(entry: Entry) -> tuple[float, bytes]:
     return time_us, file_format.line_of(entry)
 
 
-def _stamp(status: os.stat_result) -> object:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+_files: weakref.WeakSet[TuningFile] = weakref.WeakSet()
 _opened: dict[Path, TuningFile] = {}
 
 
 def open_tuning_file(path: str | os.PathLike[str]) -> TuningFile:
     """One object for each path, so that the file is parsed again only when it has changed."""
-    return _opened.setdefault(Path(path), TuningFile(Path(path)))
+    path = Path(path)
+    return _opened.get(path) or _opened.setdefault(path, TuningFile(path, is_serving=True))
+
+
+def write_out_all() -> None:
+    """Writes now what has been left for later. What fails is tried again, with a warning."""
+    for file in list(_opened.values()):
+        with contextlib.suppress(BadTuningFile):
+            file.flush()
+
+
+def _after_fork() -> None:
+    for file in _files:
+        file._leave_writing_to_others()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,14 +1,13 @@
-"""The Python kernel of each form. It serves a signature's first call, and answers for the rest."""
+"""What Python does for a form: it serves a signature's first call, and answers for the rest."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from catlass_templates.problem import Format
-from torch_npu_inductor.compat import dispatcher, npu, overrides
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.formats import format_of
 from torch_npu_inductor.eager import calls
@@ -18,7 +17,6 @@ from torch_npu_inductor.eager.forms import (
     as_product,
     backward_products,
     double_backward,
-    forms,
 )
 from torch_npu_inductor.eager.winners import Winner, Winners
 from torch_npu_inductor.toolchain import dispatch
@@ -28,49 +26,17 @@ Arguments = tuple[Any, ...]
 _COPY_LAUNCH_US = 2.0
 
 
-def install(winners: Winners, undo: contextlib.ExitStack) -> None:
-    dispatch.launches()  # If it cannot be built, that is an error now.
-    native, installed = dispatch.overrides(), []
-    for form in forms():
-        name, _, overload_name = form.overload.name().partition(".")
-        installed.append(native.new_override(name, overload_name))
-        overrides.override(form.overload, _python_kernel(form, winners), undo)
-        native.register(installed[-1])
-        undo.callback(native.unregister, installed[-1])
-    allowed_hf32 = npu.matmul_settings.allow_hf32
+class FirstCall:
+    """Its methods return the call's result, or None to leave the call to the vendor.
 
-    def forget_if_precision_changed() -> None:
-        nonlocal allowed_hf32
-        if allowed_hf32 != npu.matmul_settings.allow_hf32:
-            allowed_hf32 = not allowed_hf32
-            for each in installed:
-                native.forget(each)
+    A call that is made of others takes those from `ours`. The vendor's parts do not pass through
+    the dispatcher either, where a program's own kernels would see them.
+    """
 
-    overrides.after_each_option(forget_if_precision_changed, undo)
-
-
-def _python_kernel(form: Form, winners: Winners) -> Callable[..., Any]:
-    vendor = torch.library.get_kernel(form.overload, "PrivateUse1")
-
-    @dispatcher.hidden_from_dynamo
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        first = _FirstCall(form, winners)
-        with dispatcher.no_torch_function():
-            result = first.serve(args, dict(kwargs))
-            if result is None:
-                result = vendor.call_boxed(keys, *args, **kwargs)
-                first.after_vendor()
-            return result
-
-    return kernel
-
-
-class _FirstCall:
-    """Its methods return the call's result, or None to leave the call to the vendor."""
-
-    def __init__(self, form: Form, winners: Winners) -> None:
+    def __init__(self, form: Form, winners: Winners, ours: Mapping[Any, Any], keys: Any) -> None:
         self.after_vendor: Callable[[], None] = lambda: None
         self._form, self._winners, self._native = form, winners, dispatch.overrides()
+        self._ours, self._keys = ours, keys
         self._is_final = True
 
     def serve(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -79,7 +45,8 @@ class _FirstCall:
         if target is aten.matmul_backward.default:
             return self._backward(*args)
         if target is DOUBLE_BACKWARD:
-            return None if args[2] is None else double_backward(*args)
+            parts = self._part(aten.matmul.default), self._part(aten.matmul_backward.default)
+            return double_backward(*parts, *args) if all(parts) and args[2] is not None else None
         if target is aten.matmul.default:
             return self._matmul(args[0], args[1], out)
         if writes == "self":
@@ -97,7 +64,7 @@ class _FirstCall:
         """The kernel writes to `result` or to a new tensor, which has `shape` if that is given."""
         reading = self._read(target, args, kwargs)
         if reading is None:
-            return self._to_vendor()
+            return self.to_vendor()
         like, device = reading.like, reading.call.a.device
         shape, out = like.shape if shape is None else shape, None
         if result is not None:
@@ -108,11 +75,11 @@ class _FirstCall:
             is_reshaped = shape != like.shape or reading.call.folds_rows
             is_plain = result.is_contiguous() and format_of(result) is Format.ND
             if not fits or (is_reshaped and not is_plain):
-                return self._to_vendor()
+                return self.to_vendor()
             out = result.view(like.shape) if is_reshaped else result
         found = calls.winner_of(reading, out, self._winners)
         if found is None or not self._is_ours(found[1]):
-            return self._to_vendor()
+            return self.to_vendor()
         if result is None or out is None:
             result = torch.empty(shape, dtype=like.dtype, device=device)
             out = result.view(like.shape)
@@ -127,41 +94,50 @@ class _FirstCall:
     def _matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Any:
         product = as_product(a, b) if _can_be_viewed(a, b) else None
         if product is None:
-            return self._to_vendor()
+            return self.to_vendor()
         target, *factors, shape = product
         if (product.a.data_ptr(), product.b.data_ptr()) == (a.data_ptr(), b.data_ptr()):
             return self._direct(target, tuple(factors), {}, out, shape)
-        if out is not None or not (self._native.was_answered() or self._has_kernel(a, b)):
-            return self._to_vendor()
+        multiply = self._part(target) if out is None else None
+        if not (multiply and (self._native.was_answered() or self._has_kernel(a, b))):
+            return self.to_vendor()
         self._through_python()
-        return target(*factors).view(shape)
+        return multiply(*factors).view(shape)
 
     def _backward(self, grad: Tensor | None, a: Tensor, b: Tensor, wanted: list[bool]) -> Any:
-        if grad is None or not _can_be_viewed(a, b):
-            return self._to_vendor()
+        multiply = self._part(aten.matmul.default)
+        if grad is None or not (multiply and _can_be_viewed(a, b)):
+            return self.to_vendor()
         parts = backward_products(grad, a, b, wanted)
         if not self._native.was_answered():
             have_kernels = [self._has_kernel(*part[:2]) for part in parts if part]
             if not any(have_kernels):
-                return self._to_vendor()
+                return self.to_vendor()
         self._through_python()
         return tuple(
-            part and torch.matmul(*part[:2]).sum_to_size(part[2]).view(x.shape)
+            part and multiply(*part[:2]).sum_to_size(part[2]).view(x.shape)
             for part, x in zip(parts, (a, b), strict=True)
         )
 
     def _in_place(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """No kernel writes over an input, so its result is copied, where that still pays."""
         target, written = self._form.target, args[0]
+        if not (multiply := self._part(target)):
+            return self.to_vendor()
         if not self._native.was_answered():
             reading = self._read(target, args, kwargs)
             if reading is None or reading.like.shape != written.shape:
-                return self._to_vendor()
+                return self.to_vendor()
             found = calls.winner_of(reading, None, self._winners)
             if not (found and self._is_ours(found[1], copied=[written])):
-                return self._to_vendor()
+                return self.to_vendor()
         self._through_python()
-        return written.copy_(target(*args, **kwargs))
+        return written.copy_(multiply(*args, **kwargs))
+
+    def _part(self, overload: Any) -> Any:
+        """Our kernel for it as a function, or None if we do not serve it."""
+        kernel = self._ours.get(overload)
+        return kernel and functools.partial(kernel.call_boxed, self._keys)
 
     def _has_kernel(self, a: Tensor, b: Tensor) -> bool:
         product = as_product(a, b)
@@ -195,7 +171,7 @@ class _FirstCall:
             return False
         return winner.kernel is not None
 
-    def _to_vendor(self) -> None:
+    def to_vendor(self) -> None:
         if self._is_final:
             self._native.answer(None, False)
 

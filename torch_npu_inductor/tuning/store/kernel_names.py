@@ -1,15 +1,10 @@
-"""What format 1 means today. Its entries are kept as they are, in sections marked by origin."""
+"""What a choice's name says of it."""
 
 import re
 from typing import Any
 
-from catlass_templates import DType, Problem
-from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor.tuning.measurements import ChoiceFields
 
-ORIGIN = "format 1"
-_FLOAT_OPS = ("mm", "addmm", "bmm", "baddbmm", "npu_grouped_matmul", "_grouped_mm")
-_INT8_OPS = ("npu_quant_matmul", "npu_grouped_matmul")
 _BUILT_IN = re.compile(
     r"catlass_(?P<m>\d{1,5})x(?P<n>\d{1,5})x(?P<k>\d{1,5})_k(?P<l0_k>\d{1,5})_s(?P<stages>\d)"
     r"_(?P<along>[mn])(?P<group>\d{1,5})(_split(?P<splits>\d{1,5}))?(?P<stream>_stream)?"
@@ -19,17 +14,10 @@ _BUILT_IN = re.compile(
     r"(?P<family>_fused|_int8|_grouped|_int8_grouped)?",
     re.ASCII,
 )
-_NOT_JSON = re.compile(rb'("value"\s*:\s*)(-?Infinity|NaN)\b')
-
-
-def as_json(content: bytes) -> bytes:
-    """Format 1 wrote an epilogue's infinite constants bare."""
-    is_plain = b"Infinity" not in content and b"NaN" not in content
-    return content if is_plain else _NOT_JSON.sub(rb'\1"\2"', content)
 
 
 def fields_of(name: str) -> ChoiceFields:
-    """Format 1 knew a choice by its name alone, as does a user who pins a kernel."""
+    """For a choice that a file only names: a loser, or a kernel that a user has pinned."""
     matmul, then, _ = name.partition(", then ")
     if matmul.startswith(("aten.", "npu.")):
         return ChoiceFields("aten", unfused=bool(then))
@@ -45,15 +33,3 @@ def fields_of(name: str) -> ChoiceFields:
     }
     template = "matmul" if family is None else "fused" if family == "_fused" else "quant_grouped"
     return ChoiceFields("catlass", template, config)
-
-
-def had_to_hold(problem: Problem) -> bool:
-    """Whether every program that ran strictly from format 1, and meets `problem`, has it there.
-
-    Epilogues do not count, since a later release may find longer ones in the same graph.
-    """
-    if problem.is_fused or problem.b_dtype or problem != problem.in_plain_formats():
-        return False
-    if problem.dtype is DType.INT8:
-        return problem.op in _INT8_OPS and problem.out_dtype in (DType.FLOAT16, DType.BFLOAT16)
-    return problem.op in _FLOAT_OPS and problem.dtype in FLOAT_DTYPES and not problem.out_dtype

@@ -1,0 +1,125 @@
+"""Puts each form's kernel into torch's dispatcher, where it gives way to a program's own."""
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+
+from torch_npu_inductor.compat import dispatcher, npu, overrides
+from torch_npu_inductor.eager.first_call import FirstCall
+from torch_npu_inductor.eager.forms import Form, forms
+from torch_npu_inductor.eager.winners import Winners
+from torch_npu_inductor.toolchain import dispatch
+
+_lock = threading.RLock()
+_left_in_place: list[contextlib.ExitStack] = []
+
+
+def install(winners: Winners, undo: contextlib.ExitStack) -> None:
+    dispatch.launches()  # If it cannot be built, that is an error now.
+    table = _Table(winners)
+    for form in forms():
+        table.places.append(place := _Place(form, table))
+        undo.callback(place.leave)
+    allowed_hf32 = npu.matmul_settings.allow_hf32
+
+    def forget_if_precision_changed() -> None:
+        nonlocal allowed_hf32
+        if allowed_hf32 != npu.matmul_settings.allow_hf32:
+            allowed_hf32 = not allowed_hf32
+            table.forget_answers()
+
+    overrides.after_each_option(forget_if_precision_changed, undo)
+
+
+class _Table:
+    """`ours` has our own kernel for each overload that we serve, whatever is registered over it."""
+
+    def __init__(self, winners: Winners) -> None:
+        self.winners, self.ours = winners, dict[Any, Any]()
+        self.places: list[_Place] = []
+
+    def forget_answers(self) -> None:
+        for place in self.places:
+            place.forget_answers()
+
+
+class _Place:
+    """The dispatcher calls an operator's latest kernel. So a program's later ones hide ours.
+
+    Over an earlier one we only pass calls on, and start to serve once it has been removed.
+    """
+
+    def __init__(self, form: Form, table: _Table) -> None:
+        self._form, self._table, self._undo = form, table, contextlib.ExitStack()
+        self._override: Any = None
+        self._has_left = False
+        self._stand_ins: list[Any] = []  # One may remove itself, and must outlive its own call.
+        self._register()
+
+    def forget_answers(self) -> None:
+        if self._override:
+            dispatch.overrides().forget(self._override)
+
+    def leave(self) -> None:
+        with _lock:
+            self._has_left = True
+            self.forget_answers()
+            if self._override and overrides.kernels_of_program(self._form.overload):
+                _left_in_place.append(self._undo)  # That kernel may pass its calls on to ours.
+            else:
+                self._undo.close()
+
+    def _register(self) -> None:
+        overload, native = self._form.overload, dispatch.overrides()
+        beneath = _latest_kernel(overload)
+        if theirs := overrides.kernels_of_program(overload):
+            overrides.override(overload, self._passing_on(beneath, theirs), self._undo)
+            self._stand_ins.append(_latest_kernel(overload))
+            return
+        self._override = native.new_override(*overload.name().partition(".")[::2])
+        overrides.override(overload, self._serving(beneath), self._undo)
+        native.register(self._override)
+        self._undo.callback(native.unregister, self._override)
+        self._table.ours[overload] = _latest_kernel(overload)
+
+    def _serving(self, vendor: Any) -> Any:
+        @dispatcher.hidden_from_dynamo
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            first = FirstCall(self._form, self._table.winners, self._table.ours, keys)
+            with dispatcher.no_torch_function():
+                # Autocast has had its turn at this call, and the vendor's parts never meet it.
+                with overrides.no_autocast():
+                    result = (
+                        first.to_vendor() if self._has_left else first.serve(args, dict(kwargs))
+                    )
+                if result is None:
+                    result = vendor.call_boxed(keys, *args, **kwargs)
+                    first.after_vendor()
+                return result
+
+        return kernel
+
+    def _passing_on(self, beneath: Any, theirs: list[str]) -> Any:
+        overload, registered = self._form.overload, len(self._stand_ins) + 1
+
+        @dispatcher.hidden_from_dynamo
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return beneath.call_boxed(keys, *args, **kwargs)
+            except RuntimeError:  # As a kernel that has been removed raises.
+                if overrides.kernels_of_program(overload)[-len(theirs) :] == theirs:
+                    raise
+            with _lock:
+                if not (self._has_left or self._override) and len(self._stand_ins) == registered:
+                    self._undo.close()
+                    self._register()
+                    self._table.forget_answers()
+            return _latest_kernel(overload).call_boxed(keys, *args, **kwargs)
+
+        return kernel
+
+
+def _latest_kernel(overload: Any) -> Any:
+    return torch.library.get_kernel(overload, "PrivateUse1")

@@ -1,0 +1,51 @@
+"""What a tuning file's writers could have put in it. Strict mode asks for no more than that."""
+
+from typing import Literal
+
+import msgspec
+
+from catlass_templates import DType, Problem
+
+WayIn = Literal["compiled", "eager"]
+
+
+class Coverage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`operators` are as `kind_of` names them. A name that this release lacks matches nothing."""
+
+    operators: tuple[str, ...]
+    ways_in: tuple[str, ...]
+
+    def __and__(self, other: "Coverage") -> "Coverage":
+        """Each writer's programs must go on running, so a file covers what all of them did."""
+        return Coverage(
+            tuple(sorted({*self.operators} & {*other.operators})),
+            tuple(sorted({*self.ways_in} & {*other.ways_in})),
+        )
+
+    def includes(self, problem: Problem, way_in: WayIn) -> bool:
+        """A fusion never is included: without an entry, its matmuls run one by one."""
+        is_known = kind_of(problem) in self.operators and way_in in self.ways_in
+        return is_known and not problem.is_fused
+
+
+def kind_of(problem: Problem) -> str:
+    """The operator's name, with `.int32` if it is asked for its sums in place of scaled values."""
+    is_unscaled = problem.out_dtype is DType.INT32 and problem.op.startswith("npu_")
+    return problem.op + ".int32" * is_unscaled
+
+
+def covering(operators: str, *ways_in: WayIn) -> Coverage:
+    return Coverage(tuple(sorted(operators.split())), ways_in)
+
+
+# The vendor's matmul kernels stand for these. It runs the others on the CPU, or as other operators.
+_IN_PROFILES = """
+    mm addmm bmm baddbmm mm.dtype addmm.dtype bmm.dtype baddbmm.dtype
+    npu_quant_matmul npu_grouped_matmul
+"""
+_OTHERS = """
+    _int_mm _grouped_mm npu_quant_matmul.int32 npu_grouped_matmul.int32
+    npu_quant_matmul.mx npu_grouped_matmul.mx
+"""
+OF_PROFILES = covering(_IN_PROFILES, "compiled", "eager")
+EVERYTHING = covering(_IN_PROFILES + _OTHERS, "compiled", "eager")

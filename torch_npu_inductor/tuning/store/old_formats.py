@@ -1,0 +1,84 @@
+"""What the reader fills in for files of formats 1 and 2. No other module knows of those."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from catlass_templates.problem import Format
+from torch_npu_inductor.tuning.store import HARD_KEYS, Platform
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage, covering
+
+_OF_FORMAT_1 = "mm addmm bmm baddbmm _grouped_mm npu_quant_matmul npu_grouped_matmul"
+_ADDED_IN_FORMAT_2 = """
+    mm.dtype addmm.dtype bmm.dtype baddbmm.dtype _int_mm npu_quant_matmul.int32
+    npu_grouped_matmul.int32 npu_quant_matmul.mx npu_grouped_matmul.mx
+"""
+_COVERAGE = {
+    1: covering(_OF_FORMAT_1, "compiled"),
+    2: covering(_OF_FORMAT_1 + _ADDED_IN_FORMAT_2, "compiled", "eager"),
+}
+_NOT_JSON = re.compile(rb'("value"\s*:\s*)(-?Infinity|NaN)\b')
+
+
+def as_json(content: bytes) -> bytes:
+    """Format 1 wrote an epilogue's infinite constants bare."""
+    is_plain = b"Infinity" not in content and b"NaN" not in content
+    return content if is_plain else _NOT_JSON.sub(rb'\1"\2"', content)
+
+
+def coverage(version: int) -> Coverage:
+    return _COVERAGE.get(version, EVERYTHING)
+
+
+class Upgrade:
+    """Is shown a file's sections and entries in turn, and adds what those of format 1 implied.
+
+    Format 1 did not say whether a weight was in FRACTAL_NZ, so its entries served both. Format 2
+    kept them under the key `origin`.
+    """
+
+    def __init__(self, version: int, shelf: Callable[[Any], int]) -> None:
+        self.covers = coverage(version)
+        self._version, self._shelf = version, shelf
+        self._platform: Platform = {}
+        self._is_format_1 = False
+        self._for_both: list[tuple[Platform, int, object, msgspec.Raw]] = []
+        self._in_fractals: set[object] = set()
+
+    def begin(self, valid_for: Platform) -> Platform:
+        """The section's platform, as it is stated today."""
+        self._is_format_1 = self._version == 1 or "origin" in valid_for
+        self._platform = {key: value for key, value in valid_for.items() if key != "origin"}
+        if self._is_format_1:
+            self.covers = coverage(1)
+        return self._platform
+
+    def note(self, problem: Any, line: msgspec.Raw) -> None:
+        is_fractal = problem.b_format is Format.FRACTAL_NZ
+        if not (is_fractal or (self._is_format_1 and _could_be_fractal(problem))):
+            return
+        shelf = self._shelf(problem)
+        dtypes = problem.dtype, problem.out_dtype, problem.bias_dtype, problem.lists_sizes
+        key = shelf, dtypes, *(self._platform[name] for name in HARD_KEYS)
+        if is_fractal:
+            self._in_fractals.add(key)
+        else:
+            self._for_both.append((self._platform, shelf, key, line))
+
+    def implied_entries(self) -> Iterator[tuple[Platform, int, bytes]]:
+        """Each with its shelf. A weight that has since been tuned in FRACTAL_NZ needs none."""
+        for platform, shelf, key, line in self._for_both:
+            if key not in self._in_fractals:
+                entry = msgspec.json.decode(line)
+                entry["problem"]["b_format"] = Format.FRACTAL_NZ.value
+                for choice in entry["outcome"].get("choices", {}).values():
+                    choice.pop("binary", None)  # It was verified on another weight.
+                yield platform, shelf, msgspec.json.encode(entry)
+
+
+def _could_be_fractal(problem: Any) -> bool:
+    """Only whole matrices of 8 or 16 bits can, or their transposes."""
+    is_whole = problem.b[1:] in ((problem.n, 1), (1, problem.k))
+    return is_whole and problem.dtype.itemsize <= 2 and problem.grouped_along != "k"
