@@ -115,14 +115,6 @@ class Problem:
     a_dtype: DType | None = None
     product_dtype: DType | None = None
 
-    def __post_init__(self) -> None:
-        # With no epilogue to read them, extras that name no role have the one of their place.
-        if self.extras and not self.is_fused and {x.role for x in self.extras} == {Role.INPUT}:
-            roles = [Role.GROUP_LIST] * bool(self.grouped_along)
-            roles += [Role.SCALE, Role.TOKEN_SCALE] * (self.dtype is DType.INT8)
-            named = [x._replace(role=role) for x, role in zip(self.extras, roles, strict=False)]
-            object.__setattr__(self, "extras", (*named, *self.extras[len(named) :]))
-
     @property
     def is_fused(self) -> bool:
         return bool(self.epilogue or self.more_outputs or self.a_dtype)

@@ -20,6 +20,7 @@ from torch_npu_inductor.cli import app
 from torch_npu_inductor.cli.shapes import BadShapes, profiles, read_listing, read_problems
 from torch_npu_inductor.installation import is_simulated
 from torch_npu_inductor.ops import Operand, operators
+from torch_npu_inductor.tuning.tuner import NotTuned
 
 COLUMNS = "Input Shapes", "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types"
 KERNEL_DETAILS = "Name", "Type", "Duration(us)", *COLUMNS, "Output Formats", "HF32 Eligible"
@@ -264,7 +265,7 @@ def model(x, square, wide, bias, a8, w8, scale, tokens, experts, ends):
     return hidden @ hidden.mT, int8, grouped[0]
 
 
-def test_profile_then_tune_then_replay(tmp_path):
+def test_profile_then_tune_then_run_strictly(tmp_path):
     floats = [seeded(*shape, dtype=BF16) for shape in ((2, 24, 64), (64, 64), (96, 64), (96,))]
     int8s = [seeded(*shape).mul(9).to(I8) for shape in ((24, 64), (64, 96))]
     scales = [seeded(length, dtype=F32) for length in (96, 24)]
@@ -283,15 +284,22 @@ def test_profile_then_tune_then_replay(tmp_path):
     done = CliRunner().invoke(app, ["tune", before, "-o", str(tuned), "--candidates=1"])
     assert done.exit_code == 0 and done.stdout.count("simulated µs") == 3 * is_simulated()
     first = len(torch_npu_inductor.report())
-    torch_npu_inductor.enable(mode="replay", tuning_file=tuned)
+    torch_npu_inductor.enable(mode="strict", tuning_file=tuned)
     try:
         compiled = torch.compile(model, options=ONLY_CATLASS)
         for actual, wanted in zip(compiled(*inputs), expected, strict=True):
             assert_matches(actual, wanted.cpu())
         _, after = profile(compiled, tmp_path / "after")
+        results = torch_npu_inductor.report()[first:]
+        torch_npu_inductor.enable(eager=True)
+        x, square = inputs[:2]
+        x @ square  # The profile could not say whether this weight was transposed.
+        torch._int_mm(*inputs[4:6])  # Nor does it show an operator that runs on the CPU.
+        assert [each.backend for each in torch_npu_inductor.report()[-2:]] == ["aten"] * 2
+        with pytest.raises(NotTuned):
+            x.repeat(2, 1, 1) @ square
     finally:
         torch_npu_inductor.disable()
-    results = torch_npu_inductor.report()[first:]
     assert [(result.backend, result.source) for result in results] == [("catlass", "cached")] * 5
     with pytest.raises(BadShapes, match=r"Skipped 5 calls of .*no shapes for CATLASS kernels"):
         read_listing(after)

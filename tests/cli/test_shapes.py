@@ -226,7 +226,8 @@ def test_the_layout_and_format_options_fill_only_empty_cells(tmp_path):
     (tmp_path / "shapes.csv").write_text(CLEAN)
     first, second = read_problems(str(tmp_path / "shapes.csv"), layout="tn", b_format="nz")
     assert first == dataclasses.replace(PROBLEMS[0], b_format=Format.FRACTAL_NZ)
-    assert second.in_plain_formats() == Problem.dense(8, 16, 24, layout="TN", op="bmm", batch=3)
+    plain = dataclasses.replace(second, b_format=Format.ND)
+    assert plain == Problem.dense(8, 16, 24, layout="TN", op="bmm", batch=3)
     with pytest.raises(BadShapes, match="--layout: layout is 'N'"):
         read_listing("1x2x3", layout="N")
 

@@ -78,7 +78,7 @@ def test_each_bucket_of_m_is_decided_once():
 
 @pytest.mark.usefixtures("tuning")
 def test_a_size_that_keeps_changing_is_not_tuned_without_end(monkeypatch):
-    monkeypatch.setattr("torch_npu_inductor.eager.winners._SIZES_TUNED", 2)
+    monkeypatch.setattr("torch_npu_inductor.eager.budget.MOST_ALIKE", 2)
     runs = [run_and_check(torch.mm, X, seeded(48, n)) for n in (8, 9, 10)]
     runs[1].assert_ran_catlass()
     runs[2].assert_ran_aten("its n keeps changing")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import warnings
 
+import msgspec
 import pytest
 import torch
 from compiling import compile_and_check, count_of, launches, seeded
@@ -15,7 +16,8 @@ from catlass_templates.families.dense_space import MatmulTemplate
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.tuning import identity
-from torch_npu_inductor.tuning.measurements import Policy, select
+from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, Policy, select
+from torch_npu_inductor.tuning.store import Entry
 from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, TuningFile
 
 
@@ -124,3 +126,39 @@ def test_refresh_times_doubtful_entries_again_and_prunes_only_what_it_replaces(p
     with warnings.catch_warnings():
         warnings.simplefilter("error", StaleEntryWarning)
         run_two().assert_ran_catlass(2)
+
+
+def test_refresh_shows_the_old_time_and_keeps_what_it_cannot_race(path, monkeypatch):
+    file = TuningFile(path)
+    usual, other = file.entries()
+    file.remove([other])
+
+    def won_by(m, name, fields, op="mm"):
+        problem = dataclasses.replace(usual.problem, m=m, op=op)
+        return Entry(problem, usual.valid_for, Measurements(name, {name: 0.5}, {}, {name: fields}))
+
+    kept = [
+        won_by(1, "triton_sum", ChoiceFields("triton")),
+        won_by(2, "mine_16", ChoiceFields("catlass", "mine", {"name": "mine_16"})),
+        won_by(3, "aten.mm", ChoiceFields("aten"), op="a_later_mm"),
+    ]
+    old = usual.measurements
+    sped_up = msgspec.structs.replace(old, times_us={**old.times_us, old.kernel: 0.7})
+    file.merge([*kept, dataclasses.replace(usual, measurements=sped_up)])
+    upgrade_torch(monkeypatch, "2.13.5")
+    arguments = ["refresh", str(path), "--candidates=1", "--prune"]
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert "before" in done.stdout and " 0.7 " in done.stdout and "3 still doubtful" in done.stdout
+    assert done.stderr.count("stays as it is") == 3 and "--template" in done.stderr
+    (renewed,) = (entry for entry in file.entries() if entry not in kept)
+    assert len(file.entries()) == 4 and renewed.valid_for["torch"] == "2.13.5"
+
+
+def test_strict_mode_runs_a_graph_as_it_was_written_where_only_its_matmuls_are_tuned(path):
+    torch_npu_inductor.enable(dynamic_m=[64])
+    inputs = seeded(31, 32), seeded(32, 40), seeded(32, 40, seed=1)
+    run = compile_and_check(lambda a, b, c: (a @ b).relu() * (a @ c), *inputs)
+    run.assert_ran_catlass(2)
+    assert [(result.kernel, result.fused) for result in run.results] == [(winners(path)[0], "")] * 2
+    (result,) = compile_and_check(torch.mm, *inputs[:2], dynamic=True).results
+    assert [(each.m, each.backend) for each in result.ranges] == [(31, "catlass"), (64, "aten")]

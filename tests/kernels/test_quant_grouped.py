@@ -8,7 +8,7 @@ import torch
 from compiling import seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_harness import A2, launch_cleanly, loaded, on_both_architectures
+from kernel_harness import A2, launch, launch_cleanly, loaded, on_both_architectures
 from mutation import mutate, survivors
 from quant_grouped_cases import (
     QUANT_FORMS,
@@ -192,14 +192,29 @@ def test_any_groups_along_k(chip, sizes, m, n, layout, spare, lists_sizes, tilin
     along_k(sizes, m, n, bfloat16, layout, spare, lists_sizes).check(tiling, chip)
 
 
+@pytest.mark.simulator
 @on_both_architectures
 @pytest.mark.parametrize(
     ("values", "lists_sizes"),
-    [([-4, 30, 7, 2**62], False), ([-4, 30, -(2**63), 2**63 - 1], True)],
+    [
+        ([-4, 30, 7, 2**62], False),
+        ([0, 50, 50, 49], False),
+        ([0, 30, 30, 51], False),
+        ([0, 30, -(2**63), 2**63 - 1], True),
+        ([50, 0, 0, 1], True),
+    ],
 )
-def test_a_bad_group_list_stays_within_the_operands(chip, values, lists_sizes):
+def test_a_bad_group_list_stops_the_kernel_before_it_strays(chip, values, lists_sizes):
     bad = {"group_list": torch.tensor(values), "lists_sizes": lists_sizes}
-    along_m([0, 30, 0, 20], 40, 40, bfloat16, **bad).check(SMALL, chip)
+    call = along_m([0, 30, 0, 20], 40, 40, bfloat16, **bad)
+    (run,) = launch(call.source(SMALL, chip), chip, call.arguments, 3, checks=True)
+    assert run.findings and all("RefuseGroupList" in str(each) for each in run.findings)
+
+
+@on_both_architectures
+def test_offsets_past_the_rows_are_cut_as_torch_cuts_them(chip):
+    offsets = torch.tensor([0, 30, 30, 99], dtype=int32)
+    along_m([0, 30, 0, 20], 40, 40, bfloat16, group_list=offsets).check(SMALL, chip)
 
 
 @on_both_architectures

@@ -9,6 +9,7 @@ from compiling import count_of, launches, run_python
 
 import catlass_templates
 from catlass_templates import DType, KernelConfig, Problem, Template
+from torch_npu_inductor.ops.mm import Matmul
 from torch_npu_inductor.runtime.build_failures import KernelWarning
 from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.simulator import control
@@ -101,6 +102,28 @@ def test_aten_is_used_when_every_kernel_is_rejected(register, monkeypatch):
     assert result.backend == "aten"
     assert "every other candidate was rejected" in result.reason
     assert len(result.candidates) < 16  # It gave up long before the end of the space.
+
+
+@pytest.mark.simulator
+def test_kernels_are_verified_on_real_values_inside_timing_only(monkeypatch):
+    def tuned_in_timing_only():
+        with control.timing_only():
+            result = tune(candidates=1).result
+            assert control.is_timing_only()
+        return result
+
+    assert tuned_in_timing_only().backend == "catlass"
+    product = Matmul.product
+    monkeypatch.setattr(Matmul, "product", lambda *given: product(*given).neg_())
+    with pytest.warns(KernelWarning, match="wrong result"):
+        assert tuned_in_timing_only().backend == "aten"
+
+
+def test_what_was_never_verified_is_never_stored(tmp_path):
+    settings = Settings(1, tuning_file=tmp_path / "tuning.json")
+    tuner = Tuner(settings, DiskCache(tmp_path), verify=False)
+    assert tuner.tune(PROBLEM, "npu", Offer(aten=False)).result.backend == "catlass"
+    assert not tuner.is_repeatable and not list(tmp_path.iterdir())
 
 
 def test_of_two_equal_kernels_noise_never_picks_the_later(register):

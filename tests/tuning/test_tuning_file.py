@@ -4,6 +4,8 @@ import json
 import math
 import os
 import signal
+import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,11 +14,11 @@ from compiling import run_python
 
 from catlass_templates import DType, Problem, Strides, candidates, chip_named
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.problem import Extra, Format
+from catlass_templates.problem import Extra, Format, Role
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
 from torch_npu_inductor.tuning.store import Entry, differences, file_format, kernel_names
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
-from torch_npu_inductor.tuning.store.tuning_file import TuningFile
+from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, TuningFile
 
 RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
 HERE = {"chip": "Ascend910B1", "device": "card", "kernels": "abc"}
@@ -64,32 +66,38 @@ def file(tmp_path):
     return file
 
 
-@pytest.mark.parametrize("name", ["format_1.json", "format_1_small.json"])
-def test_a_file_of_format_1_opens_whole_and_is_rewritten_whole(name, tmp_path):
-    old = json.loads((RELEASED / name).read_text())
-    file = TuningFile(tmp_path / name)
-    file.path.write_bytes((RELEASED / name).read_bytes())
-    before = file.entries()
+@pytest.mark.parametrize("name", ["format_1", "format_1_small", "format_2", "format_2_from_1"])
+def test_a_released_file_opens_whole_and_is_rewritten_whole(name, tmp_path):
+    content = (RELEASED / f"{name}.json").read_bytes()
+    old, file = json.loads(content), TuningFile(tmp_path / name)
+    file.path.write_bytes(content)
+    before, covers = file.whole()
+    is_format_1 = name != "format_2"
+    stated = [e for e in before if not is_format_1 or e.problem.b_format is Format.ND]
     stored = [entry for section in old["tuned"] for entry in section["entries"]]
-    assert len(before) == len(stored) + len(old["recorded"])
+    assert len(stated) == len(stored) + len(old["recorded"])
     assert sorted(
         (e.problem.op, e.problem.m, e.measurements.kernel, sorted(e.measurements.times_us.items()))
-        for e in before
+        for e in stated
         if e.measurements
     ) == sorted(
         (p["op"], p["m"], o["kernel"], sorted(o["times_us"].items()))
         for p, o in ((entry["problem"], entry["outcome"]) for entry in stored)
     )
-    fused = next(
-        entry.problem for entry in before if entry.problem.extras and entry.problem.epilogue
-    )
-    assert fused.epilogue.op == "mul" and fused.extras[0].dtype is DType.FLOAT16
+    fused = [entry.problem for entry in before if entry.problem.extras and entry.problem.epilogue]
+    assert ("mul", DType.FLOAT16) in {(x.epilogue.op, x.extras[0].dtype) for x in fused}
+    plain = [entry.problem for entry in before if not entry.problem.is_fused]
+    assert all(extra.role is not Role.INPUT for problem in plain for extra in problem.extras)
+    assert covers.includes(PLAIN, "compiled") and covers.includes(PLAIN, "eager") != is_format_1
 
+    file.require_writable()
+    assert file.path.read_bytes() == content
     file.put(tuned(PLAIN))
     new = json.loads(file.path.read_text(), parse_constant=pytest.fail)
-    assert new["torch_npu_inductor_tuning_format"] == 2
-    after = TuningFile(file.path).entries()
+    assert new["torch_npu_inductor_tuning_format"] == 3 and "origin" not in file.path.read_text()
+    after, still_covers = TuningFile(file.path).whole()
     assert len(after) == len(before) + 1 and all(entry in after for entry in before)
+    assert still_covers == covers
 
 
 @pytest.mark.simulator
@@ -120,17 +128,53 @@ def test_every_part_of_a_problem_comes_back(file):
     reopened = TuningFile(file.path)
     assert {entry.problem for entry in reopened.entries()} == {PLAIN, GATED}
     assert reopened.get(GATED, HERE) == tuned(GATED)
-    assert reopened.get(GATED.in_plain_formats(), HERE) is None
+    assert reopened.get(dataclasses.replace(GATED, b_format=Format.ND), HERE) is None
 
 
 def test_only_entries_of_format_1_also_serve_a_weight_in_fractals(file):
     fractal = dataclasses.replace(PLAIN, b_format=Format.FRACTAL_NZ)
-    assert file.get(fractal, HERE) is None and not file.predates(fractal)
-    file.path.write_text(file.path.read_text().replace('format": 2', 'format": 1'))
+    assert file.get(fractal, HERE) is None
+    old = {**json.loads(file.path.read_text()), "torch_npu_inductor_tuning_format": 1}
+    file.path.write_text(json.dumps(old))
     assert time_of(file, fractal) == 5.0
-    assert file.predates(fractal) and not file.predates(PLAIN)
-    file.put(tuned(fractal, 4.0, kernels="newer"))
+    assert file.get(fractal, HERE).measurements.choices["fast"].binary is None
+    file.put(tuned(fractal, 4.0))
     assert (time_of(file, fractal), time_of(file, PLAIN)) == (4.0, 5.0)
+
+
+def test_a_weight_tuned_in_fractals_since_format_1_keeps_its_own_entry(file):
+    fractal = dataclasses.replace(PLAIN, b_format=Format.FRACTAL_NZ)
+    file.put(tuned(fractal, 4.0, kernels="newer"))
+    old = {**json.loads(file.path.read_text()), "torch_npu_inductor_tuning_format": 2}
+    old["tuned"][0]["valid_for"]["origin"] = "format 1"
+    file.path.write_text(json.dumps(old))
+    assert (time_of(file, fractal), time_of(file, PLAIN)) == (4.0, 5.0)
+
+
+def test_a_file_covers_what_all_its_sources_did_and_never_a_fusion(file):
+    from torch_npu_inductor.ops import operators
+
+    assert {*operators()} == {name.removesuffix(".int32") for name in file.covers.operators}
+    int_mm = dataclasses.replace(PLAIN, op="_int_mm")
+    assert file.covers.includes(int_mm, "eager") and not file.covers.includes(GATED, "compiled")
+    file.merge(*TuningFile(RELEASED / "format_1_small.json").whole())
+    covers = TuningFile(file.path).covers
+    assert covers.includes(PLAIN, "compiled")
+    assert not covers.includes(PLAIN, "eager") and not covers.includes(int_mm, "compiled")
+
+
+def test_sorted_keys_change_no_entry_and_no_ranking(tmp_path):
+    path = tmp_path / "sorted.json"
+    path.write_text(
+        json.dumps(json.loads((RELEASED / "format_2.json").read_text()), sort_keys=True)
+    )
+    pairs = zip(
+        TuningFile(RELEASED / "format_2.json").entries(), TuningFile(path).entries(), strict=True
+    )
+    for first, second in pairs:
+        assert first == second
+        assert list(first.measurements.choices) == list(second.measurements.choices)
+        assert list(first.measurements.times_us) == list(second.measurements.times_us)
 
 
 def test_the_text_does_not_depend_on_the_order_of_writing(tmp_path):
@@ -169,8 +213,8 @@ DAMAGE = {
     "truncated": (lambda text: text[:-9], "damaged, or is not a tuning file"),
     "other JSON": (lambda _: "[1]", "not a tuning file"),
     "newer": (
-        lambda text: text.replace('format": 2', 'format": 3, "more": 1'),
-        "format 3.*Upgrade",
+        lambda text: text.replace('format": 3', 'format": 4, "more": 1'),
+        "format 4.*Upgrade",
     ),
     "a bad size": (lambda text: text.replace('"m": 8', '"m": -8'), r"entries.0.*>= 1.*problem\.m"),
     "a bad time": (lambda text: text.replace("5.0", "-5.0"), "times_us"),
@@ -205,7 +249,7 @@ def test_a_file_saved_by_an_editor_still_opens(file, encoding):
     file.path.write_bytes(spread.encode(encoding))
     assert file_format.is_tuning_file(file.path.read_bytes())
     assert file.get(PLAIN, HERE) == tuned(PLAIN)
-    file.require_writable()
+    file.merge(())
     assert file.path.read_text() == clean
 
 
@@ -241,3 +285,92 @@ def test_four_processes_write_one_file(file):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: run_python(WRITER, FILE=file.path, N=n), range(1, 5)))
     assert len(file.entries()) == 1 + 4 * 25
+
+
+def test_threads_that_read_and_write_one_object_lose_nothing(file):
+    def work(n):
+        for m in range(1, 26):
+            file.put(Entry(Problem.dense(m, n, 8)))
+            assert all(file.get(PLAIN, HERE) for _ in range(20))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(1, 5)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(TuningFile(file.path).entries()) == 1 + 4 * 25
+
+
+def many(count, **platform):
+    """Entries that differ only in a stride, in alpha, or in a constant of their epilogue."""
+    for place in range(1, count + 1):
+        scaled = Node("mul", (PRODUCT, Node("constant", value=float(place))))
+        changes = {"a": Strides(0, 24 + place, 1)}, {"alpha": 1.0 + place}, {"epilogue": scaled}
+        yield tuned(dataclasses.replace(PLAIN, **changes[place % 3]), **platform)
+
+
+def test_an_entry_is_found_without_reading_those_of_equal_sizes(file, monkeypatch):
+    read, entry_of = [], file_format.entry_of
+    monkeypatch.setattr(file_format, "entry_of", lambda *x: read.append(1) or entry_of(*x))
+    file.merge(many(300))
+    file.merge(many(300))
+    assert len(read) == 300 and len(file.entries()) == 301
+
+
+def test_a_large_file_is_written_in_batches(file, monkeypatch):
+    file.merge(many(400))
+    writes, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: writes.append(fd) or fsync(fd))
+    for entry in many(30, chip="B"):
+        file.put(entry)
+    TuningFile(file.path).merge([tuned(GATED)])  # Another writer comes between.
+    assert len(file.entries()) == 432
+    file.flush()
+    assert len(TuningFile(file.path).entries()) == 432 and len(writes) <= 4
+
+
+@pytest.mark.parametrize("ending", ["", "time.sleep(3); os.kill(os.getpid(), signal.SIGKILL)"])
+def test_a_batch_is_written_at_exit_and_else_within_seconds(file, ending):
+    file.merge(many(400))
+    run_python(f"{WRITER}    import time; {ending}", check=False, FILE=file.path, N=1)
+    assert len(file.entries()) == 401 + 25
+
+
+def test_a_merge_past_the_size_limit_leaves_the_file_as_it_was(file, monkeypatch):
+    monkeypatch.setattr(file_format, "MOST_BYTES", 4096)
+    with pytest.raises(BadTuningFile, match="would be over"):
+        file.merge(many(40))
+    assert [entry.problem for entry in file.entries()] == [PLAIN]
+
+
+@pytest.mark.parametrize("share", [None, 0, 0.5], ids=["removed", "emptied", "half"])
+def test_a_server_keeps_its_winners_while_the_file_is_copied_over_and_writes_afterwards(
+    file, share
+):
+    served = TuningFile(file.path, is_serving=True)
+    served.reload(is_only_read=share is None)
+    file.put(tuned(GATED))
+    text = file.path.read_text()
+    file.path.unlink()
+    if share is not None:
+        file.path.write_text(part := text[: int(share * len(text))])
+    with pytest.warns(StaleEntryWarning, match="stay in use"):
+        assert time_of(served, PLAIN) == 5.0
+    served.put(tuned(PLAIN, chip="B"))
+    with pytest.raises(BadTuningFile):
+        served.flush()
+    assert not file.path.exists() if share is None else file.path.read_text() == part
+    file.path.write_text(text)
+    served.flush()
+    assert len(file.entries()) == 3 and served.get(GATED, HERE)
+
+
+def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(BadTuningFile, match="device or a pipe"):
+        TuningFile(pipe).require_writable()
+    with pytest.raises(BadTuningFile, match="device or a pipe"):
+        TuningFile(pipe, is_serving=True).put(tuned(PLAIN))
+    assert stat.S_ISFIFO(pipe.stat().st_mode) and list(tmp_path.iterdir()) == [pipe]

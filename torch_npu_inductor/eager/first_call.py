@@ -171,7 +171,7 @@ class FirstCall:
             return False
         return winner.kernel is not None
 
-    def to_vendor(self) -> None:
+    def to_vendor(self) -> Any:
         if self._is_final:
             self._native.answer(None, False)
 

@@ -62,7 +62,7 @@ class Layer:
 
     def run(self) -> list[Tensor]:
         inputs, serving = self._inputs(), eager.current
-        found = serving and _launchers(serving).find(self, inputs)
+        found = _launchers(serving).find(self, inputs) if serving else None
         if found is None:
             return self.unfused()
         launcher, widths = found

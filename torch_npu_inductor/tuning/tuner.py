@@ -19,7 +19,7 @@ from torch_npu_inductor.native_build import CompileError
 from torch_npu_inductor.results import Source, TuningResult
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner, warn_of_setup
 from torch_npu_inductor.settings import Settings
-from torch_npu_inductor.tuning import identity, switches
+from torch_npu_inductor.tuning import identity, size_ranges, switches
 from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
 from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
@@ -144,10 +144,7 @@ class Tuner:
         mode, problem, offer, file = self._settings.mode, choices.problem, choices.offer, self._file
         if offer.why_only_stored:
             raise Untuned(offer.why_only_stored)
-        is_asked_for = (
-            file and not offer.is_optional and file.covers.includes(problem, offer.way_in)
-        )
-        if mode == "strict" and is_asked_for:
+        if mode == "strict" and self._could_have_been_tuned(problem, offer):
             raise NotTuned(
                 f"No winner for {problem.label}: {why_not}. Record it with "
                 "NPU_INDUCTOR_MODE=record, then run `npu-inductor tune FILE -o FILE` on this chip."
@@ -160,6 +157,21 @@ class Tuner:
             return self._predicted(choices) if mode == "predict" else self._measured(choices)
         except (CompileError, SetupError, Unverified) as error:
             raise Untuned(self._lost(error)) from None
+
+    def _could_have_been_tuned(self, problem: Problem, offer: Offer) -> bool:
+        assert self._file is not None
+        covers = self._file.covers
+        if offer.is_optional or not covers.includes(problem, offer.way_in):
+            return False
+        if covers.layouts or self._file.entries_of(problem):
+            return True
+        buckets = self._settings.dynamic_m if offer.way_in == "eager" else ()
+
+        def sizes(each: Problem) -> tuple[object, ...]:
+            rows = size_ranges.serving(buckets, each.m) * each.batch
+            return each.dtype, rows, each.n, each.k
+
+        return all(sizes(entry.problem) != sizes(problem) for entry in self._file.entries())
 
     def _predicted(self, choices: Choices) -> Decision:
         for name, config in choices.configs.items():

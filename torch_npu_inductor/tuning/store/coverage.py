@@ -10,16 +10,21 @@ WayIn = Literal["compiled", "eager"]
 
 
 class Coverage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`operators` are as `kind_of` names them. A name that this release lacks matches nothing."""
+    """`operators` are as `kind_of` names them. A name that this release lacks matches nothing.
+
+    Without `layouts`, a writer knew only sizes: not strides, scalars, or how a call was spelled.
+    """
 
     operators: tuple[str, ...]
     ways_in: tuple[str, ...]
+    layouts: bool = True
 
     def __and__(self, other: "Coverage") -> "Coverage":
         """Each writer's programs must go on running, so a file covers what all of them did."""
         return Coverage(
             tuple(sorted({*self.operators} & {*other.operators})),
             tuple(sorted({*self.ways_in} & {*other.ways_in})),
+            self.layouts and other.layouts,
         )
 
     def includes(self, problem: Problem, way_in: WayIn) -> bool:
@@ -34,8 +39,8 @@ def kind_of(problem: Problem) -> str:
     return problem.op + ".int32" * is_unscaled
 
 
-def covering(operators: str, *ways_in: WayIn) -> Coverage:
-    return Coverage(tuple(sorted(operators.split())), ways_in)
+def covering(operators: str, *ways_in: WayIn, layouts: bool = True) -> Coverage:
+    return Coverage(tuple(sorted(operators.split())), ways_in, layouts)
 
 
 # The vendor's matmul kernels stand for these. It runs the others on the CPU, or as other operators.
@@ -47,5 +52,5 @@ _OTHERS = """
     _int_mm _grouped_mm npu_quant_matmul.int32 npu_grouped_matmul.int32
     npu_quant_matmul.mx npu_grouped_matmul.mx
 """
-OF_PROFILES = covering(_IN_PROFILES, "compiled", "eager")
+OF_PROFILES = covering(_IN_PROFILES, "compiled", "eager", layouts=False)
 EVERYTHING = covering(_IN_PROFILES + _OTHERS, "compiled", "eager")

@@ -131,10 +131,10 @@ def parse(content: bytes, name: object) -> Contents:
         return Contents()
     document = _document(content, name)
     version = document.torch_npu_inductor_tuning_format
-    contents = Contents(covers=document.covers or old_formats.coverage(version))
-    for line, problem in _checked(document.recorded, _CheckedProblem, name, "recorded"):
-        contents.lines_near((), problem).append(line)
+    contents = Contents(covers=document.covers or EVERYTHING)
     upgrade = old_formats.Upgrade(version, shelf)
+    for line, problem in _checked(document.recorded, _CheckedProblem, name, "recorded"):
+        contents.lines_near((), problem).append(upgrade.with_roles(problem, line))
     for number, section in enumerate(document.tuned):
         if missing := [key for key in HARD_KEYS if key not in section.valid_for]:
             place = f"tuned.{number}.valid_for"
@@ -143,6 +143,7 @@ def parse(content: bytes, name: object) -> Contents:
         for line, entry in _checked(
             section.entries, _CheckedEntry, name, f"tuned.{number}.entries"
         ):
+            line = upgrade.with_roles(entry.problem, line)
             contents.lines_near(key, entry.problem).append(line)
             upgrade.note(entry.problem, line)
     for platform, place_in_section, implied in upgrade.implied_entries():

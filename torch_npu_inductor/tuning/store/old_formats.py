@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from catlass_templates.problem import Format
+from catlass_templates.problem import DType, Format, Role
 from torch_npu_inductor.tuning.store import HARD_KEYS, Platform
-from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage, covering
+from torch_npu_inductor.tuning.store.coverage import EVERYTHING, covering
 
 _OF_FORMAT_1 = "mm addmm bmm baddbmm _grouped_mm npu_quant_matmul npu_grouped_matmul"
 _ADDED_IN_FORMAT_2 = """
@@ -28,10 +28,6 @@ def as_json(content: bytes) -> bytes:
     return content if is_plain else _NOT_JSON.sub(rb'\1"\2"', content)
 
 
-def coverage(version: int) -> Coverage:
-    return _COVERAGE.get(version, EVERYTHING)
-
-
 class Upgrade:
     """Is shown a file's sections and entries in turn, and adds what those of format 1 implied.
 
@@ -40,19 +36,32 @@ class Upgrade:
     """
 
     def __init__(self, version: int, shelf: Callable[[Any], int]) -> None:
-        self.covers = coverage(version)
+        self.covers = _COVERAGE.get(version, EVERYTHING)
         self._version, self._shelf = version, shelf
         self._platform: Platform = {}
         self._is_format_1 = False
         self._for_both: list[tuple[Platform, int, object, msgspec.Raw]] = []
         self._in_fractals: set[object] = set()
 
+    def with_roles(self, problem: Any, line: msgspec.Raw) -> msgspec.Raw:
+        """Format 1 told a matmul's group list and scales by their places, and 2 kept its lines."""
+        if self._version > 2 or not problem.extras or problem.epilogue:
+            return line
+        if any(extra.role is not Role.INPUT for extra in problem.extras):
+            return line
+        roles = [Role.GROUP_LIST] * bool(problem.grouped_along)
+        roles += [Role.SCALE, Role.TOKEN_SCALE] * (problem.dtype is DType.INT8)
+        entry = msgspec.json.decode(line)
+        for extra, role in zip(entry.get("problem", entry)["extras"], roles, strict=False):
+            extra[2:] = role.value, Format.ND.value
+        return msgspec.Raw(msgspec.json.encode(entry))
+
     def begin(self, valid_for: Platform) -> Platform:
         """The section's platform, as it is stated today."""
         self._is_format_1 = self._version == 1 or "origin" in valid_for
         self._platform = {key: value for key, value in valid_for.items() if key != "origin"}
         if self._is_format_1:
-            self.covers = coverage(1)
+            self.covers = _COVERAGE[1]
         return self._platform
 
     def note(self, problem: Any, line: msgspec.Raw) -> None:

@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -45,6 +45,9 @@ class TuningFile:
         self._is_only_read = self._has_warned = False
         self._leave_writing_to_others()
         _files.add(self)
+
+    def __del__(self) -> None:
+        self._try_to_write(is_last=True)
 
     def reload(self, is_only_read: bool = False) -> None:
         """Takes the file as it is, or raises. If it `is_only_read`, its removal is a fault too."""
@@ -153,26 +156,23 @@ class TuningFile:
         self._writer: threading.Thread | None = None
 
     def _write_later(self) -> None:
-        def write() -> None:
-            delay_s, has_warned = self._delay_s, False
-            while True:
-                # Python waits for this thread, also where it runs no exit handler.
-                threading.main_thread().join(delay_s)
-                is_last = not threading.main_thread().is_alive()
-                with self._lock:
-                    try:
-                        self.flush()
-                    except BadTuningFile as error:
-                        if is_last or not (has_warned or self._fault):
-                            warnings.warn(f"New entries are not written. {error}", stacklevel=1)
-                        delay_s, has_warned = min(2 * delay_s, _MOST_DELAY_S), True
-                    if is_last or not self._unwritten:
-                        self._writer = None
-                        return
-
         if not (self._writer and self._writer.is_alive()):
-            self._writer = threading.Thread(target=write, name="tuning file", daemon=False)
+            # Python waits for this thread, also where it runs no exit handler.
+            waiting = weakref.WeakMethod(self._try_to_write), self._delay_s
+            self._writer = threading.Thread(target=_keep_trying, args=waiting, daemon=False)
             self._writer.start()
+
+    def _try_to_write(self, is_last: bool) -> bool:
+        """Whether nothing is left to write."""
+        with self._lock:
+            try:
+                self.flush()
+            except BadTuningFile as error:
+                if is_last or not self._fault:  # Of a fault it has warned already.
+                    warnings.warn(f"New entries are not written. {error}", stacklevel=1)
+                return False
+            self._writer = None
+            return True
 
     @contextlib.contextmanager
     def _as_command(self) -> Iterator[None]:
@@ -266,6 +266,16 @@ class TuningFile:
         for entry in self._unwritten:
             contents.put(entry)
         self._contents, self._size, self._seen, self._fault = contents, len(content), stamp, None
+
+
+def _keep_trying(write: "weakref.WeakMethod[Callable[[bool], bool]]", delay_s: float) -> None:
+    """Until it succeeds, the file object is gone, or the main thread ends."""
+    main, is_done = threading.main_thread(), False
+    while not is_done:
+        main.join(delay_s)
+        is_last, attempt = not main.is_alive(), write()
+        is_done = attempt is None or attempt(is_last) or is_last
+        delay_s, attempt = min(2 * delay_s, _MOST_DELAY_S), None
 
 
 def _require_plain_file(path: Path) -> None:
