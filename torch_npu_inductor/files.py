@@ -9,6 +9,7 @@ import os
 import stat
 import uuid
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,7 +25,9 @@ def read_at_most(file: BinaryIO, most: int, start: bytes = b"") -> bytes:
     return content.getvalue()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(
+    path: Path, content: bytes, before_replacing: Callable[[], None] = lambda: None
+) -> None:
     """A file keeps its owner, group, mode and attributes. A device or a pipe is written to."""
     if path.exists() and not path.is_file():
         path.write_bytes(content)
@@ -37,6 +40,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         with os.fdopen(created, "wb") as file:
             _fill(file, content)
             is_alike = is_new or _copy_access(path, file.fileno())
+        before_replacing()
         if is_alike:
             draft.replace(path)
         else:

@@ -367,6 +367,16 @@ def test_a_server_keeps_its_winners_while_the_file_is_copied_over_and_writes_aft
     assert len(file.entries()) == 3 and served.get(GATED, HERE)
 
 
+def test_a_file_that_is_copied_over_during_a_write_is_not_replaced(file, monkeypatch):
+    copied, fsync = file.path.read_text().replace("Ascend910B1", "B"), os.fsync
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda fd: file.path.write_text(copied) and fsync(fd))
+        file.put(tuned(GATED))
+    file.flush()
+    found = {(e.problem, e.valid_for["chip"]) for e in TuningFile(file.path).entries()}
+    assert found == {(PLAIN, "B"), (GATED, "Ascend910B1")}
+
+
 def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(BadTuningFile, match="device or a pipe"):

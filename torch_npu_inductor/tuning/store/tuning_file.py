@@ -1,7 +1,6 @@
 """A tuning file on disk, which several processes and threads may read and add to at once."""
 
 import contextlib
-import errno
 import hashlib
 import math
 import os
@@ -12,22 +11,23 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from catlass_templates import Problem
-from torch_npu_inductor.files import read_at_most, remove_drafts, write_atomically
-from torch_npu_inductor.tuning.store import Entry, Platform, differences, file_format
+from torch_npu_inductor.files import remove_drafts, write_atomically
+from torch_npu_inductor.tuning.store import Entry, Platform, differences, file_format, on_disk
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile, Contents
 
 # A larger file is written in batches, so that adding to it costs the same whatever its size.
 _WRITTEN_AT_ONCE_BYTES = 64 << 10
 _LEAST_DELAY_S, _MOST_DELAY_S, _DELAY_IN_WRITES = 1.0, 10.0, 20
-_LOCK_TIMEOUT_S = 120
 
 
 class StaleEntryWarning(UserWarning):
     """The tuning file has the problem, but for another chip or for other versions."""
+
+
+class _Overtaken(BadTuningFile):
+    """A program that takes no lock, such as `cp`, has written to the file meanwhile."""
 
 
 class TuningFile:
@@ -40,7 +40,7 @@ class TuningFile:
     def __init__(self, path: Path, is_serving: bool = False) -> None:
         self.path, self._is_serving = path, is_serving
         self._contents, self._size, self._delay_s = Contents(), 0, _LEAST_DELAY_S
-        self._seen: object = None
+        self._seen: str | None = None
         self._fault: str | None = None
         self._is_only_read = self._has_warned = False
         self._leave_writing_to_others()
@@ -54,8 +54,12 @@ class TuningFile:
         with self._lock:
             self._is_only_read = is_only_read
             if self._fault:
-                self._seen = None
-            self._load(takes_nothing=True)
+                self._seen = ""
+            try:
+                self._load(takes_nothing=True)
+            except BadTuningFile as error:
+                self._fault = str(error)
+                raise
 
     def is_empty(self) -> bool:
         with self._current() as contents:
@@ -100,14 +104,15 @@ class TuningFile:
         Raises OSError or `BadTuningFile`.
         """
         with self._current() as contents:
-            can_wait = self._fault or self._size > _WRITTEN_AT_ONCE_BYTES
-            if can_wait and threading.main_thread().is_alive():
-                contents.put(entry)
-                self._unwritten.append(entry)
-                self._write_later()
-                return
-            with self._changing() as contents:
-                contents.put(entry)
+            is_small = self._size <= _WRITTEN_AT_ONCE_BYTES and not self._fault
+            if is_small or not threading.main_thread().is_alive():
+                with contextlib.suppress(_Overtaken):
+                    with self._changing() as contents:
+                        contents.put(entry)
+                    return
+            contents.put(entry)
+            self._unwritten.append(entry)
+            self._write_later()
 
     def flush(self) -> None:
         """Writes now what `put` has left for later. Raises `BadTuningFile`."""
@@ -134,10 +139,10 @@ class TuningFile:
     def require_writable(self) -> None:
         """Raises `BadTuningFile` now for a file that could not take hours of results later."""
         with self._as_command(), self._lock:
-            _require_plain_file(self.path)
+            on_disk.require_plain_file(self.path)
             self.reload()
-            with self._locked_on_disk() as path:
-                _require_access(path.parent)
+            with on_disk.locked(self.path):
+                pass
 
     def warn_of_versions(self, changes: Sequence[str]) -> None:
         if not self._has_warned:
@@ -187,7 +192,7 @@ class TuningFile:
     def _current(self) -> Iterator[Contents]:
         with self._lock:
             try:
-                self._load(takes_nothing=not self._is_serving)
+                self._load(takes_nothing=not (self._is_serving or self._unwritten))
             except BadTuningFile as error:
                 if not self._is_serving or self._seen is None:
                     raise
@@ -199,14 +204,14 @@ class TuningFile:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Contents]:
-        _require_plain_file(self.path)
+        on_disk.require_plain_file(self.path)
         # The first reading leaves no lock beside something that is no tuning file.
-        with self._current(), self._locked_on_disk() as path, self._current() as contents:
+        with self._current(), on_disk.locked(self.path) as path, self._current() as contents:
             if self._fault:
                 raise BadTuningFile(self._fault)
             remove_drafts(path)
-            start = time.monotonic()
-            self._seen = ()  # If the write fails, what is in memory is not what is on disk.
+            # If the write fails, what is in memory is not what is on disk.
+            start, seen, self._seen = time.monotonic(), self._seen, ""
             yield contents
             text = file_format.render(contents)
             if len(text) > file_format.MOST_BYTES:
@@ -214,55 +219,30 @@ class TuningFile:
                     f"{self.path} would be over {file_format.MOST_BYTES >> 20} MiB, which cannot "
                     "be read. Keep the entries in several files; it has not been changed."
                 )
-            write_atomically(path, text)
-            self._seen, self._size, self._unwritten = _stamp(path.stat()), len(text), []
+
+            def require_unchanged() -> None:
+                if on_disk.stamp_of(path) != seen:
+                    raise _Overtaken(f"{self.path} was changed by another program. Try again.")
+
+            write_atomically(path, text, before_replacing=require_unchanged)
+            self._seen, self._size, self._unwritten = on_disk.stamp_of(path), len(text), []
             delay_s = _DELAY_IN_WRITES * (time.monotonic() - start)
             self._delay_s = min(max(delay_s, _LEAST_DELAY_S), _MOST_DELAY_S)
 
-    @contextlib.contextmanager
-    def _locked_on_disk(self) -> Iterator[Path]:
-        path = self.path.resolve()
-        if path.exists():  # A rename would get past its permissions.
-            _require_access(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)  # A team may share it.
-        try:
-            lock.acquire(_LOCK_TIMEOUT_S)
-        except TimeoutError:
-            raise OSError(errno.EBUSY, f"another process holds {lock.lock_file}") from None
-        try:
-            yield path
-        finally:
-            lock.release()
-
     def _load(self, takes_nothing: bool) -> None:
         """Unless it `takes_nothing`, a file that has lost all its content is a damaged one."""
-        content, stamp = b"", "missing"
-        try:
-            # A pipe that no one writes to must not hold up a matmul.
-            flags = os.O_RDONLY | os.O_NONBLOCK * self._is_serving
-            with open(self.path, "rb", opener=lambda name, _: os.open(name, flags)) as file:
-                status = os.fstat(file.fileno())
-                if (stamp := _stamp(status)) == self._seen:
-                    return
-                os.set_blocking(file.fileno(), True)
-                most = file_format.MOST_BYTES
-                if status.st_size > most or len(content := read_at_most(file, most + 1)) > most:
-                    raise BadTuningFile(f"{self.path} is over {most >> 20} MiB. Split it.")
-        except (FileNotFoundError, NotADirectoryError):
-            takes_nothing |= not self._is_only_read
-        except OSError as error:
-            raise BadTuningFile(
-                f"Cannot read {self.path}: {error.strerror}. Name a tuning file that can be read."
-            ) from None
-        try:
-            if self._size and not (content or takes_nothing):
-                raise BadTuningFile(f"{self.path} is missing or empty. Restore it.")
-            contents = file_format.parse(content, self.path)
-        except BadTuningFile:
-            if self._fault:  # It need not be parsed again until it changes.
-                self._seen = stamp
-            raise
+        seen, self._seen = self._seen, self._seen and ""  # If it cannot be read, try again.
+        found = on_disk.read_if_changed(self.path, seen, may_wait=not self._is_serving)
+        self._seen = seen
+        if found is None:
+            return
+        stamp, content = found
+        if self._is_serving and seen is not None:  # A damaged one is not parsed a second time.
+            self._seen = stamp
+        takes_nothing |= stamp == on_disk.MISSING and not self._is_only_read
+        if self._size and not (content or takes_nothing):
+            raise BadTuningFile(f"{self.path} is missing or empty. Restore it.")
+        contents = file_format.parse(content, self.path)
         for entry in self._unwritten:
             contents.put(entry)
         self._contents, self._size, self._seen, self._fault = contents, len(content), stamp, None
@@ -278,26 +258,10 @@ def _keep_trying(write: "weakref.WeakMethod[Callable[[bool], bool]]", delay_s: f
         delay_s, attempt = min(2 * delay_s, _MOST_DELAY_S), None
 
 
-def _require_plain_file(path: Path) -> None:
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise BadTuningFile(
-            f"{path} is a device or a pipe, but a tuning file is read and added to. Name a file."
-        )
-
-
-def _require_access(path: Path) -> None:
-    if not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-
-
 def _time_then_text(entry: Entry) -> tuple[float, bytes]:
     found = entry.measurements
     time_us = found.times_us.get(found.kernel, math.inf) if found else math.inf
     return time_us, file_format.line_of(entry)
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 _files: weakref.WeakSet[TuningFile] = weakref.WeakSet()
