@@ -25,7 +25,7 @@ from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
 from torch_npu_inductor.tuning.measure.stopwatch import flush_bytes
 from torch_npu_inductor.tuning.measure.turn import turn_on
-from torch_npu_inductor.tuning.measurements import Measurements, best_kernel, with_unasked
+from torch_npu_inductor.tuning.measurements import Measurements, best_kernel
 from torch_npu_inductor.tuning.offer import Choices, Offer, Untuned
 from torch_npu_inductor.tuning.rounds import measure
 from torch_npu_inductor.tuning.store import Entry, Platform, Store, differences, key_of
@@ -247,12 +247,8 @@ class Tuner:
 
     def _write(self, entry: Entry) -> None:
         assert self._file is not None
-        old = self._file.get(entry.problem, entry.valid_for)
-        if entry.measurements and old and old.measurements and old.valid_for == entry.valid_for:
-            joined = with_unasked(entry.measurements, old.measurements)
-            entry = dataclasses.replace(entry, measurements=joined)
         try:
-            self._file.put(entry)
+            self._file.put(entry.with_unasked(self._file.get(entry.problem, entry.valid_for)))
         except OSError as error:
             self.is_repeatable = False
             warn_unwritable(self._file.path, error, "new matmuls")

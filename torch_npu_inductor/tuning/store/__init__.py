@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from catlass_templates import Problem
-from torch_npu_inductor.tuning.measurements import Measurements
+from torch_npu_inductor.tuning.measurements import Measurements, with_unasked
 
 Platform = Mapping[str, str]
 HARD_KEYS = ("chip", "device")
@@ -20,6 +20,14 @@ class Entry:
     problem: Problem
     valid_for: Platform = field(default_factory=dict)
     measurements: Measurements | None = None
+
+    def with_unasked(self, other: "Entry | None" = None) -> "Entry":
+        """With what an entry in the same place knows of the backends that this one did not ask."""
+        if not (other and other.measurements and self.measurements):
+            return self
+        if other.valid_for != self.valid_for:
+            return self
+        return replace(self, measurements=with_unasked(self.measurements, other.measurements))
 
 
 class Store(Protocol):

@@ -14,13 +14,13 @@ import msgspec
 
 from catlass_templates import Problem
 from torch_npu_inductor.errors import Error
+from torch_npu_inductor.outputs import TUNING_FILE_MARK as _MARK
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, ranked
 from torch_npu_inductor.tuning.store import HARD_KEYS, Entry, Platform, kernel_names, old_formats
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
 
 FORMAT = 3
 MOST_BYTES = 256 << 20
-_MARK = "torch_npu_inductor_tuning_format"
 _LOSERS_KEPT = 8
 _FIX = "Restore it, or name another file; it has not been changed."
 

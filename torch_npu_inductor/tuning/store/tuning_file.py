@@ -127,8 +127,9 @@ class TuningFile:
             contents.covers &= covers
             for entry in entries:
                 old = contents.find(file_format.section_of(entry.valid_for), entry.problem)
-                if old is None or _time_then_text(entry) < _time_then_text(old):
-                    contents.put(entry)
+                faster, *slower = sorted(filter(None, (entry, old)), key=_time_then_text)
+                if (both := faster.with_unasked(*slower)) != old:
+                    contents.put(both)
 
     def remove(self, entries: Sequence[Entry]) -> None:
         if entries:
