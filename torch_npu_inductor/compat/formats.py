@@ -9,7 +9,7 @@ import torch_npu
 from torch._subclasses import FakeTensor
 
 whole_tensor = torch_npu._C._tensor_construct_from_storage
-acl_format_of = torch.ops.npu.get_npu_format.default
+acl_format_of = torch.ops.npu.get_npu_format.default._op  # Generated code asks at every call.
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Inductor's internals, as of torch 2.13. Importing them takes seconds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._inductor.kernel import bmm, mm
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, realize_inputs
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = [
     "AlgorithmSelectorCache",
     "HigherOrderOperator",
+    "OpOverload",
     "V",
     "convert_shape_to_inductor",
     "counters",
@@ -43,6 +44,14 @@ EXTERN_MATMULS = {
     aten.addmm.default: mm.aten_addmm,
     aten.bmm.default: bmm.aten_bmm,
     aten.baddbmm.default: bmm.aten_baddbmm,
+}
+TO_COPY = aten._to_copy
+UNSAFE_VIEW = aten._unsafe_view.default
+NPU_CASTS = (torch.ops.npu.npu_dtype_cast.default, torch.ops.npu._npu_dtype_cast.default)
+# Views that only set a flag, each with the operator that computes its values.
+LAZY_VIEWS = {
+    aten._neg_view.default: aten.neg.default,
+    aten._conj.default: aten._conj_physical.default,
 }
 _PLAINLY = {
     "max_autotune": False,
@@ -68,6 +77,26 @@ def decompose_matmuls(module: torch.fx.GraphModule) -> None:
         pattern = pattern_matcher.CallFunctionVarArgs(aten.matmul.default)
         pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)
         patterns.apply(module)
+
+
+def unnamed_keywords(match: Any) -> Iterator[tuple[torch.fx.Node, str]]:
+    """The keyword arguments of a match's nodes that its pattern does not mention."""
+    for pattern, node in _matched_calls(match):
+        yield from ((node, name) for name in node.kwargs if name not in pattern.kwargs)
+
+
+def unchecked_arguments(match: Any, targets: Sequence[Any]) -> Iterator[Any]:
+    """The arguments of these operators in whose place the pattern accepts anything."""
+    for pattern, node in _matched_calls(match):
+        if node.target in targets:
+            pairs = zip(pattern.args, node.args, strict=True)
+            yield from (x for wanted, x in pairs if isinstance(wanted, pattern_matcher.Ignored))
+
+
+def _matched_calls(match: Any) -> Iterator[tuple[Any, torch.fx.Node]]:
+    for pattern, node in match.ctx.pattern_to_node.items():
+        if isinstance(pattern, pattern_matcher.CallFunction) and node is not None:
+            yield pattern, node
 
 
 def load_npu_backend() -> None:

@@ -27,7 +27,11 @@ def in_plain_format(tensor: Tensor) -> Tensor:
     if format_of(tensor) is Format.ND:
         return tensor
     whole = torch.ops.npu.npu_format_cast(npu.whole_tensor(tensor.untyped_storage()), _ND)
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return (
+        whole.view(-1)
+        .view(tensor.dtype)
+        .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    )
 
 
 def written_back(tensor: Tensor, plain: Tensor) -> Tensor:

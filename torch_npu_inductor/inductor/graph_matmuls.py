@@ -9,7 +9,7 @@ from typing import Any
 
 from catlass_templates import Problem
 from torch_npu_inductor import results
-from torch_npu_inductor.inductor import compiled, graph_cache, log, plain_formats, switches
+from torch_npu_inductor.inductor import arguments, compiled, graph_cache, log, switches
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning.choices import CatlassChoice
 from torch_npu_inductor.tuning.tuner import Tuner
@@ -87,7 +87,7 @@ class GraphMatmuls:
 def write_declarations(graph: Any) -> None:
     """Puts what our lines need, and the graph's matmuls, at the top of its new wrapper."""
     if "npu" in graph.device_types:
-        graph.wrapper_code.header.writeline(plain_formats.IMPORT)
+        graph.wrapper_code.header.writeline(arguments.IMPORT)
     if matmuls := getattr(graph, _ATTRIBUTE, None):
         graph.wrapper_code.header.writelines(matmuls.code())
         log.write_summary(matmuls.results, matmuls.seconds)

@@ -7,6 +7,7 @@ from torch import fx
 
 from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
 from torch_npu_inductor.inductor import graph_matmuls, plain_formats
+from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.lowering import report_if_never_lowered
 
@@ -14,9 +15,23 @@ from torch_npu_inductor.inductor.lowering import report_if_never_lowered
 def attach(graph: Any, module: fx.GraphModule) -> None:
     """Call it before `__init__`, which notes where each value is last used: fusion moves nodes."""
     decompose_matmuls(module)
+    lazy_signs.compute_in(module.graph)
     graph.npu_inductor_fusions = Fusions.survey(module.graph)
     graph.run_node = functools.partial(_run_node, graph)
     graph.init_wrapper_code = functools.partial(_init_wrapper_code, graph)
+
+
+def unprinted_facts(module: fx.GraphModule | None) -> list[object]:
+    """For a cache's key: what decides the generated code, and does not show in the graph's text."""
+    graphs = [x for x in module.modules() if isinstance(x, fx.GraphModule)] if module else []
+    return [
+        (
+            [node.name for node in each.graph.nodes if casts.is_written(node)],
+            lazy_signs.suspects(each.graph),
+            plain_formats.private_constants(each),
+        )
+        for each in graphs
+    ]
 
 
 def _run_node(graph: Any, node: fx.Node) -> Any:
@@ -37,3 +52,5 @@ def _init_wrapper_code(graph: Any, is_subgraph: bool = False, *args: Any, **kwar
         plain_formats.guard_kernel_calls(graph.wrapper_code)
     if not is_subgraph:
         graph_matmuls.write_declarations(graph)
+        if "npu" in graph.device_types:
+            lazy_signs.resolve_at_each_call(graph)

@@ -11,6 +11,7 @@ from catlass_templates.problem import Format
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.inductor import V, ir, lowering
 from torch_npu_inductor.inductor import fusion
+from torch_npu_inductor.inductor.as_eager import casts
 from torch_npu_inductor.inductor.site import Site
 from torch_npu_inductor.ops import Call
 from torch_npu_inductor.results import TuningResult
@@ -73,8 +74,10 @@ class Sum:
             box.data = loop
         a, b = (lowering.to_dtype(x.value, torch.float32) for x in (self.call.a, self.call.b))
         terms = _lowered(aten.mul.Tensor, lowering.unsqueeze(a, -1), lowering.unsqueeze(b, -3))
-        product = lowering.to_dtype(_lowered(aten.sum.dim_IntList, terms, [-2]), self.call.a.dtype)
-        return with_bias(product, self.call) if self.call.bias else product
+        product = _lowered(aten.sum.dim_IntList, terms, [-2])
+        result = with_bias(product, self.call) if self.call.bias else product
+        is_short = self.call.a.dtype in casts.SHORT_FLOATS
+        return (casts.rounded if is_short else lowering.to_dtype)(result, self.call.a.dtype)
 
 
 def without_bias(site: Site) -> Site | None:

@@ -68,7 +68,7 @@ def is_enabled() -> bool:
 def declared() -> tuple[Patch, ...]:
     from torch_npu_inductor.patches import table  # Inductor takes seconds to import.
 
-    patches = (*table.PATCHES, *table.decomposition_patches())
+    patches = (*table.PATCHES, *table.backend_patches())
     if _BACKEND not in sys.modules:
         return patches
     reload_patch = Patch(

@@ -22,6 +22,8 @@ from torch._inductor.runtime import benchmarking
 from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MASK_VARIABLE
 from torch_npu_inductor.inductor import graph_cache, hooks, rewrites, switches
+from torch_npu_inductor.inductor.as_eager import casts
+from torch_npu_inductor.inductor.as_eager import operators as exact_operators
 from torch_npu_inductor.inductor.benchmarking import (
     NPUDeviceBenchmarkMixin,
     benchmark_on_current_device,
@@ -29,6 +31,7 @@ from torch_npu_inductor.inductor.benchmarking import (
 )
 from torch_npu_inductor.inductor.lowering import lowerings
 from torch_npu_inductor.ops import Operator, operators
+from torch_npu_inductor.patches import as_eager
 from torch_npu_inductor.patches.patch import ABSENT, LOCK, Patch, takes
 
 Function = Callable[..., Any]
@@ -39,7 +42,7 @@ class _OurName(str):
     """A string that `Patch` can tell from torch_npu's equal one."""
 
 
-def _lowering(op: Any, ours: Function) -> Patch:
+def _lowering(op: Any, ours: Function, why: str) -> Patch:
     def ahead_of(theirs: Function) -> Function:
         if theirs is ABSENT:
             return ours
@@ -56,7 +59,7 @@ def _lowering(op: Any, ours: Function) -> Patch:
         op,
         ahead_of,
         looks_right=lambda theirs: theirs is ABSENT or callable(theirs),
-        why="offers CATLASS kernels; an extension point that outlives torch_npu's reloads",
+        why=f"{why}; an extension point that outlives torch_npu's reloads",
     )
 
 
@@ -135,7 +138,7 @@ def _extend_graph_key(init_details: Function) -> Function:
     def init(self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
         init_details(self, gm, example_inputs, *args, **kwargs)
         if key := graph_cache.key_for(gm, example_inputs):
-            self.npu_inductor = key
+            self.npu_inductor = key, hooks.unprinted_facts(gm)
 
     return init
 
@@ -155,14 +158,18 @@ def _enable_in_workers(environment: Function) -> Function:
     }
 
 
-def decomposition_patches() -> list[Patch]:
-    """torch_npu's backend takes some decompositions away as it loads."""
+def backend_patches() -> list[Patch]:
+    """torch_npu's backend adds passes, and changes the decompositions, as it loads."""
     known = decomposition.decompositions
-    return [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
+    kept = [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
+    return [*kept, *as_eager.backend_patches()]
 
 
 PATCHES = (
-    *(_lowering(op, ours) for op, ours in lowerings().items()),
+    *(_lowering(*entry, "offers CATLASS kernels") for entry in lowerings().items()),
+    *(_lowering(*entry, "rounds where the program casts") for entry in casts.lowerings().items()),
+    *(_lowering(*entry, "as exact as eager") for entry in exact_operators.lowerings().items()),
+    *as_eager.PATCHES,
     Patch(
         "post_grad.unfuse_bias_add_to_pointwise",
         _unfuse_addmm_pattern,

@@ -21,6 +21,7 @@ from catlass_templates.epilogue_tree import (
     walk,
 )
 from torch_npu_inductor.compat.inductor import lowering
+from torch_npu_inductor.inductor.as_eager import casts
 from torch_npu_inductor.inductor.fusion import order, translate
 from torch_npu_inductor.inductor.fusion.halves import halves_of
 from torch_npu_inductor.inductor.fusion.matmuls import (
@@ -115,7 +116,7 @@ class Epilogue:
         if not isinstance(argument, fx.Node):
             return None
         if argument in self.trees:
-            return self.trees[argument]
+            return _as_read(self.trees[argument], argument.meta["val"].dtype)
         if not self._is_float_on_device(argument.meta.get("val")):
             return None
         axes = _axes_of(argument.meta["val"], user.meta["val"].shape, self.shape)
@@ -182,6 +183,14 @@ def _start(matmuls: Sequence[Matmul], in_halves: bool) -> Epilogue | None:
         return None
     between, trees = halves
     return Epilogue(matmuls, (*rows, n // 2), trees, sorted([*between, *trees]))
+
+
+def _as_read(tree: Node, dtype: torch.dtype) -> Node:
+    """The value as the next operation gets it."""
+    is_rounded = tree.op in ("product", "cast")
+    if is_rounded or not casts.rounds_each_step(dtype):
+        return tree
+    return Node("cast", (tree,), dtype_name(dtype))
 
 
 def _is_reshape(node: fx.Node) -> bool:

@@ -1,8 +1,8 @@
 """The matmuls of a post-grad FX graph, as far as fusion must know them before they are lowered."""
 
-import functools
+import itertools
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from catlass_templates.problem import Role
 from torch_npu_inductor.compat.config import config
-from torch_npu_inductor.inductor.fusion import translate
+from torch_npu_inductor.inductor.fusion import order, translate
 from torch_npu_inductor.ops import Call, Operand, Operator, operators
 
 aten = torch.ops.aten
@@ -27,13 +27,15 @@ _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUT
 class Matmul:
     """`product` is `node`, or the one item of the list that it returns.
 
-    The `value` of each operand of `call` is its node.
+    The `value` of each operand of `call` is its node. `writes_before` counts, for each node of the
+    graph, the nodes up to it that may write to a tensor.
     """
 
     node: fx.Node
     product: fx.Node
     operator: Operator
     call: Call
+    writes_before: Mapping[fx.Node, int]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -52,13 +54,14 @@ class Matmul:
         own = self.call.b, self.call.bias, self.call.extras.get(Role.SCALE)
         return [operand.value for operand in own if operand]
 
-    @functools.cached_property
+    @property
     def left_side(self) -> Hashable:
         """Equal for matmuls that one kernel can compute together."""
         call = self.call
         shared = call.a, *(call.extras.get(role) for role in SHARED_ROLES)
         kind = call.b.rank, call.batch, call.lists_sizes, call.folds_rows
-        return *(x and _origin(x.value) for x in shared), *kind, self.product.meta["val"].dtype
+        origins = (x and _origin(x.value, self.writes_before) for x in shared)
+        return *origins, *kind, self.product.meta["val"].dtype
 
     @property
     def has_a_row_of_bias_at_most(self) -> bool:
@@ -74,6 +77,8 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
     would fuse it differently.
     """
     known = {target: each for each in operators().values() for target in each.targets}
+    counts = itertools.accumulate(map(order.may_write, graph.nodes), initial=0)
+    writes_before = dict(zip(graph.nodes, counts, strict=False))
     for node in graph.nodes:
         if node.op != "call_function" or node.target not in known or is_recomputed(node):
             continue
@@ -88,7 +93,7 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
         is_scaled = call.a.dtype == torch.int8 and Role.SCALE in call.extras
         is_rounded = value.dtype in FLOATS and (call.a.dtype == value.dtype or is_scaled)
         if is_whole and is_rounded and not is_along_k and not call.why_no_problem():
-            yield Matmul(node, product, found, call)
+            yield Matmul(node, product, found, call, writes_before)
 
 
 def is_recomputed(node: fx.Node) -> bool:
@@ -125,8 +130,18 @@ def _operand(node: fx.Node) -> Any:
     return Operand(shape, (), value.dtype, value.device, value=node)
 
 
-def _origin(node: fx.Node) -> Hashable:
-    """Each linear layer has its own view of its input, and under autocast its own cast."""
-    source = before_reshapes(node)
-    cast = _origin(source.all_input_nodes[0]) if translate.is_cast(source) else source
-    return cast, str(node.meta["val"].shape), node.meta["val"].dtype
+def _origin(node: fx.Node, writes_before: Mapping[fx.Node, int]) -> Hashable:
+    """Each linear layer has its own view of its input, and under autocast its own cast.
+
+    A cast is a copy, and a reshape may be one. Two copies differ if a write came between them.
+    """
+    source, copied_after = node, set()
+    while source.target in RESHAPES:
+        copied_after.add(writes_before[source])
+        source = source.all_input_nodes[0]
+    origin: Hashable = source
+    if translate.is_cast(source):
+        copied_after.add(writes_before[source])
+        origin = _origin(source.all_input_nodes[0], writes_before)
+    value = node.meta["val"]
+    return origin, frozenset(copied_after), str(value.shape), value.dtype

@@ -15,10 +15,13 @@ def is_quiet(first: fx.Node, last: fx.Node) -> bool:
     while node is not last:
         node = node.next
         streams = {each.meta.get("custom", {}).get("stream") for each in (node, first)}
-        may_write = isinstance(node.target, HigherOrderOperator)
-        if may_write or node.is_impure(impure_random=False) or len(streams) > 1:
+        if may_write(node) or len(streams) > 1:
             return False
     return True
+
+
+def may_write(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) or node.is_impure(impure_random=False)
 
 
 def put_after(anchor: fx.Node, nodes: Sequence[fx.Node]) -> None:
