@@ -49,6 +49,44 @@ def test_without_max_autotune_too():
     assert_matches(compiled(lambda w: w.T + 1, {})(in_fractals(w.to("npu")).T), w + 1)
 
 
+def test_views_of_any_rank_and_dtype_when_only_a_later_call_brings_them():
+    def step(x, row, number, bits):
+        return x * row + number, bits + 1, row.add_(1).sum()
+
+    x, w = seeded(4, 48), seeded(40, 48)
+    run = compiled(step, {})
+    for cast in torch.clone, in_fractals:
+        mine, theirs = ([y[17], z[5, 20], z.view(torch.int16)] for y, z in _twice(w, cast))
+        assert_matches(run(x.to("npu"), *mine), step(x, *theirs))
+        assert_matches(mine[0], theirs[0])
+
+
+def _twice(w, cast):
+    return [cast(w.to("npu")) for _ in range(2)], [w.clone() for _ in range(2)]
+
+
+def test_a_frozen_weight_and_what_is_folded_of_it_share_no_cached_graph_with_nd_ones():
+    class Table(torch.nn.Module):
+        def forward(self, x):
+            return x - self.rows[21], x * self.rows.T[:4, :1]
+
+    x, w, table = seeded(4, 48), seeded(40, 48), Table()
+    for cast in torch.clone, in_fractals:
+        table.rows = torch.nn.Parameter(cast(w.to("npu")))
+        with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+            assert_matches(compiled(table, {})(x.to("npu")), (x - w[21], x * w.T[:4, :1]))
+
+
+def test_what_a_user_s_operator_returns_is_not_written_over():
+    packed = torch.library.custom_op(
+        "test_formats::packed", in_fractals, mutates_args=(), schema="(Tensor tensor) -> Tensor"
+    )
+    packed.register_fake(torch.empty_like)
+    w = seeded(48, 48)
+    run = compiled(lambda w: functional.gelu(packed(w)[:8] @ w).sum(0) + w, {})
+    assert_matches(run(w.to("npu")), functional.gelu(w[:8] @ w).sum(0) + w)
+
+
 def test_a_weight_that_the_graph_updates_stays_in_its_format():
     w, step = seeded(40, 48), seeded(40, 48, seed=1)
     weight = in_fractals(w.to("npu"))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_symbols
 
 from torch_npu_inductor.compat.floats import TAKE_FLOATS_AS_TENSORS, guarded_floats
 from torch_npu_inductor.inductor.as_eager.nodes import value_of
@@ -14,15 +14,19 @@ _MARK = "npu_inductor_rests_on_a_float"
 
 def fix_beside_keywords(graph: fx.Graph) -> None:
     """Guards on a float beside `alpha`, which torch would drop as it makes the float a tensor."""
-
-    def fixed(node: fx.Node) -> Any:
-        value = value_of(node)
-        is_known = isinstance(value, torch.SymFloat) and value.node.has_hint()
-        return guard_scalar(value) if is_known else node
-
     for node in graph.nodes:
         if node.target in TAKE_FLOATS_AS_TENSORS and node.kwargs:
-            node.args = fx.map_arg(node.args, fixed)
+            for number in filter(_is_known_float, map(value_of, node.args)):
+                guard_scalar(number)
+    # torch leaves in the graph a float that a guard has fixed, and Inductor cannot lower that.
+    for node in graph.nodes:
+        number = value_of(node)
+        if _is_known_float(number) and not has_free_symbols(number):
+            node.replace_all_uses_with(guard_scalar(number))
+
+
+def _is_known_float(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat) and value.node.has_hint()
 
 
 def note_guards(shape_env: Any) -> None:

@@ -131,6 +131,8 @@ MISREAD_BY: dict[str, Callable[[fx.Node], bool]] = {
     # These compute in int32 what was int64. The second also compares `a` with `b` for `a - b`.
     "dtype_optimal_pass": _is_cast_to_int64,
     "fold_iota_arithmetic_pass": _needs_64_bits_or_its_own_result,
+    # It returns a tensor for its copy too, or makes a `roll`, which nothing can lower.
+    "cat_to_view_pass": lambda x: x.target is aten.cat.default,
     # A NaN times a mask's 0 is NaN.
     "bool_cast_mul_to_where_pass": lambda x: (
         x.target is aten.mul.Tensor and value_of(x).is_floating_point()
@@ -139,7 +141,6 @@ MISREAD_BY: dict[str, Callable[[fx.Node], bool]] = {
     # graph, and one of them counts a negative index from the wrong end.
     "fold_cast": lambda x: x.target is CAST and must_stay_a_copy(x),
     "fold_clone": lambda x: x.target is aten.clone.default and must_stay_a_copy(x),
-    "cat_to_view_pass": lambda x: x.target is aten.cat.default and must_own_its_memory(x),
     "cat_slice_cat_fold_pass": lambda x: x.target in (torch.cat, torch.concat),
     "pad_slice_fold": lambda x: getattr(x.target, "__name__", None) == "pad",
 }
