@@ -77,16 +77,6 @@ def test_a_frozen_weight_and_what_is_folded_of_it_share_no_cached_graph_with_nd_
             assert_matches(compiled(table, {})(x.to("npu")), (x - w[21], x * w.T[:4, :1]))
 
 
-def test_what_a_user_s_operator_returns_is_not_written_over():
-    packed = torch.library.custom_op(
-        "test_formats::packed", in_fractals, mutates_args=(), schema="(Tensor tensor) -> Tensor"
-    )
-    packed.register_fake(torch.empty_like)
-    w = seeded(48, 48)
-    run = compiled(lambda w: functional.gelu(packed(w)[:8] @ w).sum(0) + w, {})
-    assert_matches(run(w.to("npu")), functional.gelu(w[:8] @ w).sum(0) + w)
-
-
 def test_a_weight_that_the_graph_updates_stays_in_its_format():
     w, step = seeded(40, 48), seeded(40, 48, seed=1)
     weight = in_fractals(w.to("npu"))

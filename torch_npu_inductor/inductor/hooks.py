@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_npu_inductor.compat.inductor import decompose_matmuls
+from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
 from torch_npu_inductor.inductor import graph_matmuls, plain_formats
 from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
 from torch_npu_inductor.inductor.fusion import Fusions
@@ -37,7 +37,10 @@ def unprinted_facts(module: fx.GraphModule | None) -> list[object]:
 def _run_node(graph: Any, node: fx.Node) -> Any:
     report_if_never_lowered(node)
     result = Fusions.of(graph).run_node(node, type(graph).run_node.__get__(graph))
-    plain_formats.keep_from_reuse(node, result)
+    if node.op == "call_function" and "npu_format_cast" in str(node.target):
+        # Its storage keeps the format, in which no later result is written.
+        boxes = (box for box in tree_leaves(result) if isinstance(box, ir.TensorBox))
+        graph.never_reuse_buffers.update(box.get_name() for box in boxes)
     return result
 
 

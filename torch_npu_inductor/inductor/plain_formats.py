@@ -12,14 +12,12 @@ import torch
 from torch import fx
 
 from catlass_templates.problem import Format
-from torch_npu_inductor.compat.inductor import V, ir, tree_leaves
+from torch_npu_inductor.compat.inductor import V, ir
 from torch_npu_inductor.inductor import hints
 from torch_npu_inductor.inductor.arguments import ALIAS
-from torch_npu_inductor.inductor.as_eager.nodes import is_on_npu
 
 # A kernel that the user wrote is given a view as this expression.
 _NAME = re.compile(r"(?:reinterpret_tensor\()?(\w+)")
-_KNOWN_NAMESPACES = ("aten", "prims", "npu", "_c10d_functional")
 
 
 def guard_kernel_calls(wrapper: Any) -> None:
@@ -40,15 +38,6 @@ def guard_kernel_calls(wrapper: Any) -> None:
         return generated
 
     wrapper.generate_kernel_call = generate_guarded
-
-
-def keep_from_reuse(node: fx.Node, lowered: Any) -> None:
-    """A storage keeps its format, so no later result is written where one may be private."""
-    is_unknown = getattr(node.target, "namespace", "aten") not in _KNOWN_NAMESPACES
-    may_cast = is_unknown or "npu_format_cast" in str(node.target)
-    if node.op == "call_function" and may_cast and is_on_npu(node):
-        boxes = (box for box in tree_leaves(lowered) if isinstance(box, ir.TensorBox))
-        V.graph.never_reuse_buffers.update(filter(None, (x.maybe_get_name() for x in boxes)))
 
 
 def private_constants(module: fx.GraphModule) -> list[str]:

@@ -22,7 +22,7 @@ from torch._inductor.runtime import benchmarking
 from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MASK_VARIABLE
 from torch_npu_inductor.inductor import graph_cache, hooks, rewrites, switches
-from torch_npu_inductor.inductor.as_eager import casts
+from torch_npu_inductor.inductor.as_eager import casts, patterns
 from torch_npu_inductor.inductor.as_eager import operators as exact_operators
 from torch_npu_inductor.inductor.benchmarking import (
     NPUDeviceBenchmarkMixin,
@@ -106,8 +106,10 @@ def _unfuse_addmm_pattern() -> Any:
 def _keep_bias_on_npu(should_unfuse: Function) -> Function:
     def check(match: Any) -> bool:
         bias = match.kwargs["inp"].meta["val"]
-        if bias.device.type != "npu" or switches.why_stand_aside():
+        if bias.device.type != "npu":
             return should_unfuse(match)
+        if switches.why_stand_aside():
+            return patterns.always_reads_its_bias(match) and should_unfuse(match)
         stays = config.keep_addmm_fused_for_half_dtypes and bias.dtype.itemsize == 2
         match.output_node().meta[rewrites.KEPT_BIAS] = not stays and should_unfuse(match)
         return False

@@ -101,7 +101,9 @@ def _is_no_plain_bag(node: fx.Node) -> bool:
     return node.target in _REDUCTIONS and bool(node.kwargs)
 
 
-def _is_cast_to_int64(node: fx.Node) -> bool:
+def _may_be_cast_to_int64(node: fx.Node) -> bool:
+    if node.op == "call_method" and not isinstance(value_of(node.args[0]), torch.Tensor):
+        return True  # It would ask a number for its dtype.
     is_cast = node.target in ("to", torch.arange)
     return is_cast and getattr(value_of(node), "dtype", None) == torch.int64
 
@@ -129,7 +131,7 @@ MISREAD_BY: dict[str, Callable[[fx.Node], bool]] = {
     ),
     "batch_embedding_fusion_pass": _is_no_plain_bag,
     # These compute in int32 what was int64. The second also compares `a` with `b` for `a - b`.
-    "dtype_optimal_pass": _is_cast_to_int64,
+    "dtype_optimal_pass": _may_be_cast_to_int64,
     "fold_iota_arithmetic_pass": _needs_64_bits_or_its_own_result,
     # It returns a tensor for its copy too, or makes a `roll`, which nothing can lower.
     "cat_to_view_pass": lambda x: x.target is aten.cat.default,

@@ -25,6 +25,11 @@ def is_sound(pattern: str, match: Any) -> bool:
     return pattern not in _CONDITIONS or _CONDITIONS[pattern](match)
 
 
+def always_reads_its_bias(match: Any) -> bool:
+    """At beta = 0, `beta * bias` would let a NaN through."""
+    return isinstance(beta := match.kwargs["beta"], int | float) and beta != 0
+
+
 def _drops_a_keyword(match: Any) -> bool:
     """A pattern matches whatever a keyword is that it does not name, such as `alpha`."""
     for node, name in unnamed_keywords(match):
@@ -61,14 +66,8 @@ def _can_add_before_rounding(match: Any) -> bool:
     return is_beside_it and not casts.rounds_each_step(product.dtype)
 
 
-def _always_reads_its_bias(match: Any) -> bool:
-    """At beta = 0, `beta * bias` would let a NaN through."""
-    return isinstance(beta := match.kwargs["beta"], int | float) and beta != 0
-
-
 _CONDITIONS: dict[str, Callable[[Any], bool]] = {
     "addmm": _can_add_before_rounding,
-    "unfuse_bias_add_to_pointwise": _always_reads_its_bias,
     "pointless_convert": _keeps_written_casts,
     "mul_softmax_pattern": _can_scale_after_the_maximum,
     "div_softmax_pattern": _can_scale_after_the_maximum,
