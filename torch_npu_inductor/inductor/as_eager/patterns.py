@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torch_npu_inductor.compat.dispatcher import schema_of
 from torch_npu_inductor.compat.inductor import OpOverload, unnamed_keywords
 from torch_npu_inductor.inductor.as_eager import attention, casts
@@ -52,10 +54,12 @@ def _keeps_written_casts(match: Any) -> bool:
 
 
 def _can_scale_after_the_maximum(match: Any) -> bool:
-    dtype = getattr(value_of(match.kwargs["inp"]), "dtype", None)
+    scores = value_of(match.kwargs["inp"])
     return (
-        bool(match.kwargs["keepdim"] and dtype and dtype.is_floating_point)
-        and not casts.rounds_each_step(dtype)
+        match.kwargs["keepdim"]
+        and isinstance(scores, torch.Tensor)
+        and scores.is_floating_point()
+        and not casts.rounds_each_step(scores.dtype)
         and _keeps_written_casts(match)
     )
 
