@@ -96,6 +96,33 @@ def test_copies_stay_copies():
     assert len({x.data_ptr() for x in tensors}) == len(tensors)
 
 
+def test_an_in_place_operator_reads_a_copy_of_its_target_as_it_was():
+    @torch.library.custom_op("test_as_eager::double_and_add", mutates_args=["x"])
+    def double_and_add(x: torch.Tensor, other: torch.Tensor) -> None:
+        x.mul_(2).add_(other)
+
+    def steps(x, y):
+        x, y = x + 1, y + 1
+        x[torch.arange(4, device=x.device) * 3] = x[:4].clone()
+        double_and_add(y, y.clone())
+        return x, y
+
+    check(steps, whole(N, N), whole(N))
+
+
+def test_gradients_of_a_matmul_with_a_vector():
+    def gradients(function, x, w):
+        leaves = x.requires_grad_(), w.requires_grad_()
+        return torch.autograd.grad(function(*leaves).sum(), leaves)
+
+    def step(x, w):
+        return x @ w + w.T @ x
+
+    inputs = whole(N, dtype=torch.float32), whole(N, 8, dtype=torch.float32)
+    assert_equal(gradients(compiled(step), *on_npu(inputs)), gradients(step, *inputs))
+    assert backends(2) == ["aten"] * 2
+
+
 def test_a_cast_that_the_program_wrote_rounds():
     def steps(x, short):
         part = torch.zeros_like(short)

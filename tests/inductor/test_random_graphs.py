@@ -60,6 +60,9 @@ WRITES = {
     "mul_": lambda x, y, s: x.mul_(s),
     "shift": lambda x, y, s: written(x, lambda x: x[:-1].copy_(y[1:].clone())),
     "fill a column": lambda x, y, s: written(x, lambda x: x[:, 2].fill_(s)),
+    "scatter rows": lambda x, y, s: x.index_copy_(
+        0, torch.arange(4, device=x.device) * 3, y[:4].to(x.dtype, copy=True)
+    ),
     "swap": lambda x, y, s: swapped(x, y),
 }
 ELEMENTWISE = {

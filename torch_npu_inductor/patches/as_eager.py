@@ -68,6 +68,7 @@ def _with_copies_back(reinplace: Function) -> Function:
     def run(fake_tensor_updater: Any, graph: fx.Graph) -> None:
         writes.copy_overwritten_sources(graph)
         reinplace(fake_tensor_updater, graph)
+        writes.copy_overlapping_sources(graph)
 
     return run
 
@@ -120,14 +121,14 @@ def _npu_passes(kind: Any, level: Any) -> Patch:
     )
 
 
-def _undecomposed(op: Any) -> Patch:
+def _decomposition(op: Any, replace: Function, why: str) -> Patch:
     return Patch(
         f"decomposition.decompositions[{op}]",
         lambda: decomposition.decompositions,
         op,
-        _whole_on_npu,
+        replace,
         looks_right=callable,
-        why="torch_npu's decomposition cancels every digit of a small result",
+        why=f"torch_npu's decomposition {why}",
     )
 
 
@@ -136,9 +137,17 @@ def backend_patches() -> list[Patch]:
     if _NPU_PASSES not in sys.modules:
         return []
     registered = sys.modules[_NPU_PASSES].ASCEND_CUSTOME_PASS_REGISTER
+    known = decomposition.decompositions
+    changes: dict[Any, tuple[Function, str]] = {
+        **dict.fromkeys(operators.CANCELLING, (_whole_on_npu, "loses a small result")),
+        torch.ops.aten.matmul_backward.default: (
+            operators.with_vectors_as_matrices,
+            "squeezes in place, which AOTAutograd refuses",
+        ),
+    }
     return [
         *(_npu_passes(kind, level) for kind in registered for level in registered[kind]),
-        *(_undecomposed(op) for op in operators.CANCELLING if op in decomposition.decompositions),
+        *(_decomposition(op, *how) for op, how in changes.items() if op in known),
     ]
 
 
@@ -168,12 +177,20 @@ PATCHES = (
         why="it returns an input in the place of a new tensor, to which the caller may write",
     ),
     Patch(
+        "post_grad.remove_noop_ops",
+        lambda: post_grad,
+        "remove_noop_ops",
+        _with_nodes_hidden,
+        looks_right=takes("graph"),
+        why="it has an in-place operator read the tensor that it writes, in the place of a copy",
+    ),
+    Patch(
         "post_grad.reinplace_inplaceable_ops",
         lambda: post_grad,
         "reinplace_inplaceable_ops",
         _with_copies_back,
         looks_right=takes("fake_tensor_updater", "graph"),
-        why="the passes before it remove the copy that a swap of two inputs needs",
+        why="the passes before it remove the copies that a swap, or a write from itself, needs",
     ),
     Patch(
         "UniformValueConstantFolder._add_peephole_patterns",

@@ -1,4 +1,4 @@
-"""Operators that torch_npu's backend computes less exactly than its eager mode does."""
+"""Operators that torch_npu's backend computes less exactly than eager mode, or not at all."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,23 @@ def lowerings() -> dict[Any, Callable[..., Any]]:
     """Entries for Inductor's `user_lowerings`, where returning None defers to the usual one."""
     by_the_vendor = {op: functools.partial(_lower_to_the_vendors, op) for op in CANCELLING}
     return {**by_the_vendor, aten.cumsum.default: _lower_cumsum}
+
+
+def with_vectors_as_matrices(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For its decomposition of `matmul_backward`, which cannot be compiled for a vector."""
+
+    @functools.wraps(backward)
+    def decompose(grad: torch.Tensor, a: torch.Tensor, b: torch.Tensor, mask: Any) -> Any:
+        if grad.device.type != "npu" or a.dim() + b.dim() != 3:
+            return backward(grad, a, b, mask)
+        if a.dim() == 1:
+            grads = backward(grad.unsqueeze(0), a.unsqueeze(0), b, mask)
+        else:
+            grads = backward(grad.unsqueeze(1), a, b.unsqueeze(1), mask)
+        pairs = zip(grads, (a, b), strict=True)
+        return tuple(None if each is None else each.view(x.shape) for each, x in pairs)
+
+    return decompose
 
 
 def _lower_to_the_vendors(op: Any, value: Any) -> Any:

@@ -8,8 +8,11 @@ import torch
 from torch import fx
 
 from torch_npu_inductor.compat.config import config
+from torch_npu_inductor.compat.inductor import HigherOrderOperator
 from torch_npu_inductor.inductor.as_eager.casts import CAST
 from torch_npu_inductor.inductor.as_eager.nodes import (
+    base_of,
+    is_view,
     must_own_its_memory,
     must_stay_a_copy,
     uses_npu,
@@ -95,6 +98,20 @@ def _needs_64_bits_or_its_own_result(node: fx.Node) -> bool:
     return node.target in _SUMS_AND_PRODUCTS or any(is_cut)
 
 
+def _is_beside_its_source(node: fx.Node) -> bool:
+    """Whether it is a copy that a user's in-place operator gets together with the original."""
+    if node.target is not aten.clone.default:
+        return False
+    operators = (user for user in _readers(node) if isinstance(user.target, HigherOrderOperator))
+    source = base_of(node.all_input_nodes[0])
+    return any(source in map(base_of, user.all_input_nodes) for user in operators)
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from _readers(user) if is_view(user) else (user,)
+
+
 def _is_no_plain_bag(node: fx.Node) -> bool:
     if node.target is aten.slice.Tensor:
         return node.args[4:] not in ((), (1,))
@@ -113,6 +130,7 @@ MISREAD_BY: dict[str, Callable[[fx.Node], bool]] = {
     "sink_cat_after_pointwise": lambda x: x.target == "view" and _changes_dtype(x, x.args[0]),
     # Inductor's too. It would return `x` itself for `x + zeros`.
     "remove_no_ops": lambda x: x.target in _ARITHMETIC and must_stay_a_copy(x),
+    "remove_noop_ops": _is_beside_its_source,
     # The rest are torch_npu's. These two drop `alpha`, and GELU's `approximate`.
     "fold_four_op_pass": _is_more_than_it_seems,
     "fold_sink_view": _has_more_than_tensors_and_numbers,
@@ -142,7 +160,9 @@ MISREAD_BY: dict[str, Callable[[fx.Node], bool]] = {
     # These put a tensor in the place of its copy. The last two run while writes are still in the
     # graph, and one of them counts a negative index from the wrong end.
     "fold_cast": lambda x: x.target is CAST and must_stay_a_copy(x),
-    "fold_clone": lambda x: x.target is aten.clone.default and must_stay_a_copy(x),
+    "fold_clone": lambda x: (
+        _is_beside_its_source(x) or (x.target is aten.clone.default and must_stay_a_copy(x))
+    ),
     "cat_slice_cat_fold_pass": lambda x: x.target in (torch.cat, torch.concat),
     "pad_slice_fold": lambda x: getattr(x.target, "__name__", None) == "pad",
 }

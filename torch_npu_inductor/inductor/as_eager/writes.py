@@ -3,6 +3,8 @@
 import torch
 from torch import fx
 
+from torch_npu_inductor.compat.dispatcher import schema_of
+from torch_npu_inductor.compat.inductor import OpOverload
 from torch_npu_inductor.inductor.as_eager.nodes import base_of, is_on_npu, value_of
 
 aten = torch.ops.aten
@@ -22,10 +24,7 @@ def copy_overwritten_sources(graph: fx.Graph) -> None:
         if not isinstance(source, fx.Node) or first is None or first > write:
             continue
         _hoist(source, first)
-        with graph.inserting_before(first):
-            copy = graph.call_function(aten.clone.default, (source,))
-        copy.meta["val"] = value_of(source).clone()
-        write.update_arg(1, copy)
+        write.update_arg(1, _copy(source, before=first))
 
 
 def _hoist(view: fx.Node, before: fx.Node) -> None:
@@ -33,3 +32,39 @@ def _hoist(view: fx.Node, before: fx.Node) -> None:
         for each in view.all_input_nodes:
             _hoist(each, before)
         before.prepend(view)
+
+
+def copy_overlapping_sources(graph: fx.Graph) -> None:
+    """For operators that were just made to work in place: `x[rows] = x[:4].clone()`."""
+    for write in graph.nodes:
+        if not (_writes_its_first_argument(write) and is_on_npu(write)):
+            continue
+        target, *sources = write.all_input_nodes
+        for source in sources:
+            if _memory_of(source) is _memory_of(target) and not _is_onto_itself(write):
+                write.replace_input_with(source, _copy(source, before=write))
+
+
+def _writes_its_first_argument(node: fx.Node) -> bool:
+    arguments = schema_of(node.target).arguments if isinstance(node.target, OpOverload) else []
+    is_written = [bool(x.alias_info and x.alias_info.is_write) for x in arguments]
+    return is_written[:1] == [True] and sum(is_written) == 1 and isinstance(node.args[0], fx.Node)
+
+
+def _is_onto_itself(write: fx.Node) -> bool:
+    values = map(value_of, write.all_input_nodes)
+    places = (str((x.shape, x.stride(), x.storage_offset())) for x in values)
+    return write.target is aten.copy_.default and len(set(places)) == 1
+
+
+def _memory_of(node: fx.Node) -> fx.Node:
+    while _writes_its_first_argument(base := base_of(node)):
+        node = base.all_input_nodes[0]
+    return base
+
+
+def _copy(source: fx.Node, before: fx.Node) -> fx.Node:
+    with before.graph.inserting_before(before):
+        copy = before.graph.call_function(aten.clone.default, (source,))
+    copy.meta["val"] = value_of(source).clone()
+    return copy
