@@ -20,6 +20,7 @@ from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
 from torch_npu_inductor.patches.patch import Patch, takes
 
 Function = Callable[..., Any]
+_MATMUL_BACKWARD = torch.ops.aten.matmul_backward.default
 _NPU_PASSES = "torch_npu._inductor.fx_passes.ascend_custom_passes.register_custom_pass"
 
 
@@ -138,16 +139,13 @@ def backend_patches() -> list[Patch]:
         return []
     registered = sys.modules[_NPU_PASSES].ASCEND_CUSTOME_PASS_REGISTER
     known = decomposition.decompositions
-    changes: dict[Any, tuple[Function, str]] = {
-        **dict.fromkeys(operators.CANCELLING, (_whole_on_npu, "loses a small result")),
-        torch.ops.aten.matmul_backward.default: (
-            operators.with_vectors_as_matrices,
-            "squeezes in place, which AOTAutograd refuses",
-        ),
-    }
+    changes: list[tuple[Any, Function, str]] = [
+        *((op, _whole_on_npu, "loses a small result") for op in operators.CANCELLING),
+        (_MATMUL_BACKWARD, operators.with_vectors_as_matrices, "squeezes in place, and so fails"),
+    ]
     return [
         *(_npu_passes(kind, level) for kind in registered for level in registered[kind]),
-        *(_decomposition(op, *how) for op, how in changes.items() if op in known),
+        *(_decomposition(op, replace, why) for op, replace, why in changes if op in known),
     ]
 
 
