@@ -16,7 +16,7 @@ from catlass_templates.template import KernelSource, Template
 
 _HEADER_SUFFIXES = (".h", ".hpp", ".cpp", ".inc")
 # Not only after #include: a macro may hold a header's name.
-_FILE_NAME = re.compile(rb'"([^"\n\0]{1,255})"|include\s*<([^>\n\0]{1,255})>')
+_FILE_NAME = re.compile(rb'"([^"\n\0]{1,4095})"|include\s*<([^>\n\0]{1,4095})>')
 _SAMPLE_CHIPS = ("Ascend910B1", "Ascend950PR_9599")
 
 
@@ -36,16 +36,27 @@ def included_files(sources: Iterable[KernelSource], more: Iterable[Path] = ()) -
     """
     sources, found = list(sources), set(more)
     folders = [Path(folder) for folder in {f for source in sources for f in source.include_dirs}]
-    pending = [(source.text.encode(), folders) for source in sources]
+    pending = [(_encoded(source.text), folders) for source in sources]
     pending += [(path.read_bytes(), [path.parent, *folders]) for path in found]
     while pending:
         text, places = pending.pop()
         for name in {quoted or bracketed for quoted, bracketed in _FILE_NAME.findall(text)}:
-            for path in (place / os.fsdecode(name) for place in places):
-                if path.is_file() and (path := path.resolve()) not in found:
+            for place in [Path("/")] if name.startswith(b"/") else places:
+                path = place / os.fsdecode(name)
+                # Unlike Path's, this takes any string that is no file's name.
+                if not os.path.isfile(path):  # noqa: PTH113
+                    continue
+                # What a linked file includes is looked for beside the link.
+                path = path.parent.resolve() / path.name
+                if path not in found:
                     found.add(path)
                     pending.append((path.read_bytes(), [path.parent, *folders]))
     return sorted(found)
+
+
+def _encoded(text: str) -> bytes:
+    """A path in the text keeps its bytes, even if they are not UTF-8."""
+    return text.encode(errors="surrogateescape")
 
 
 @functools.cache
@@ -56,7 +67,7 @@ def _own_code() -> bytes:
 def _parts(template: Template) -> Iterator[bytes]:
     # An object's default repr holds its address, which differs in every process.
     settings = f"{template.name} {is_exclusive(template)} {vars(template)}"
-    yield re.sub(r" at 0x\w+", "", settings).encode()
+    yield _encoded(re.sub(r" at 0x\w+", "", settings))
     sources = set(_sample_sources(template))
     yield "".join(sorted(map(repr, sources))).encode()
     folders = {Path(folder) for source in sources for folder in source.include_dirs}

@@ -9,6 +9,7 @@ from pathlib import Path
 from catlass_templates import Chip, KernelConfig, KernelSource, Problem, Template
 
 HERE = Path(__file__).resolve().parent
+NAME = "".join(letter if letter.isprintable() else "_" for letter in HERE.name)
 
 SOURCE = """\
 #include "kernel.h"
@@ -25,7 +26,7 @@ class Tile(KernelConfig):
 
     @property
     def name(self) -> str:
-        return f"{HERE.name}_{self.m}x{self.n}x{self.k}"
+        return f"{NAME}_{self.m}x{self.n}x{self.k}"
 
     def why_not(self, problem: Problem, chip: Chip) -> str | None:
         # kernel.h's WhyNot must refuse the same at run time.
@@ -39,7 +40,7 @@ class Tile(KernelConfig):
 
 
 class SimpleMatmul(Template):
-    name = HERE.name
+    name = NAME
 
     def configs(self, problem: Problem, chip: Chip) -> list[Tile]:
         # Each tile is one compile. List the most promising first.

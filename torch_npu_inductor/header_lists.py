@@ -10,15 +10,22 @@ from pathlib import Path
 
 # File times tick coarsely, so a file this young may change again and keep its time.
 _SETTLED_NS = 2 * 10**9
+# Compilers escape a space in a name. They leave a line break, and any other white space, as it is.
+_BETWEEN_NAMES = re.compile(r"(?<!\\) +(?:\\\n +)?")
+_ESCAPES = re.compile(r"(\\*)\1\\([ \t])|\\(#)|\$(\$)")
 
 
 def read_by_compiler(work: Path, include_dirs: Sequence[str]) -> list[str]:
     """The headers in the dependency files of `work`, and the paths where one would hide them."""
+    names = (name for rule in sorted(work.glob("*.d")) for name in _prerequisites(rule))
     read = []
-    for rules in sorted(work.glob("*.d")):
-        words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode(rules.read_bytes()))
-        names = (re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words)
-        read += [name for name in names if name.startswith("/")]
+    for name in dict.fromkeys(names):
+        if name.startswith("/"):
+            read += _files_written_as(name)
+        elif not (path := (work / name).resolve()).is_relative_to(work.resolve()):
+            read.append(
+                str(path)
+            )  # `#include "../../x.h"` may find a file from the build's folder.
     hiding = [
         f"{earlier}{path.removeprefix(folder)}"
         for path in read
@@ -45,6 +52,23 @@ def contents(paths: Iterable[str]) -> list[tuple[str, str]]:
 def edited_since(paths: Iterable[str], start_ns: int) -> bool:
     files = (path for path in map(Path, paths) if path.exists())
     return any(start_ns < path.stat().st_mtime_ns <= time.time_ns() for path in files)
+
+
+def _prerequisites(rule: Path) -> list[str]:
+    _, *words = _BETWEEN_NAMES.split(os.fsdecode(rule.read_bytes()).removesuffix("\n"))
+    # Only some releases of g++ escape a colon, so there both readings count.
+    readings = (each for word in words for each in (word, word.replace("\\:", ":")))
+    return [_ESCAPES.sub(r"\1\2\3\4", each) for each in readings]
+
+
+def _files_written_as(name: str) -> list[str]:
+    """clang, and so bisheng, writes each backslash of a name as a slash."""
+    first, *parts = name.split("/")
+    paths = [first]
+    for part in parts:
+        longer = [f"{path}/{part}" for path in paths if os.path.isdir(f"{path}/")]  # noqa: PTH112
+        paths = longer + [f"{path}\\{part}" for path in paths if path]
+    return list(filter(os.path.isfile, paths))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -61,7 +61,7 @@ def is_simulated() -> bool:
 def cache_folder() -> Path:
     """Where the package's own libraries are built. Inductor's cache setting does not move it."""
     root = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    return Path(root) / "torch_npu_inductor"
+    return Path(root).absolute() / "torch_npu_inductor"
 
 
 def python_headers() -> Path:

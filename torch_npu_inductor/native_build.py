@@ -11,22 +11,21 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
 
-from torch_npu_inductor import header_lists, processes
+from torch_npu_inductor import header_lists, library_cache, private_folders, processes
 from torch_npu_inductor.errors import Error, SetupError
-from torch_npu_inductor.files import warn_unwritable, write_atomically
 from torch_npu_inductor.processes import Command
 
 DEFAULT_TIMEOUT_S = 1800.0
 _VERSION_TIMEOUT_S = 60
 _SOURCE_SUFFIXES = (".h", ".hpp", ".cpp", ".inc")
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-_PLACE = re.compile(r"^(-I|-L|-rpath=|InstalledDir: |)/.*", re.MULTILINE)
+_PLACE_IN_WORD = re.compile(r"^(-I|-L|-rpath=|)/.*", re.DOTALL)
+_PLACE_IN_VERSION = re.compile(r"^(InstalledDir: |)/.*", re.MULTILINE)
 
 
 class CompileError(Error, RuntimeError):
@@ -81,9 +80,8 @@ class Recipe:
 
     def binary_key(self, headers: Iterable[str]) -> str:
         """Names what it makes of these headers, wherever they and the compiler are."""
-        lines = [
-            [_PLACE.sub(r"\1", word) for word in line] for line in (*self.commands, self.inputs)
-        ]
+        lines = [[_PLACE_IN_WORD.sub(r"\1", word) for word in line] for line in self.commands]
+        lines.append([_PLACE_IN_VERSION.sub(r"\1", each) for each in self.inputs])
         return self._hash(lines, header_lists.contents(headers))
 
     def _hash(self, *parts: object) -> str:
@@ -138,42 +136,39 @@ def build(
     timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> Path:
     """The library, in a folder named by its key. `on_compile` is called if it must be compiled."""
-    if library := _built(recipe, cache):
-        return library
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(cache / f"{recipe.key}.lock")
-        if not processes.wait_until(lambda: _acquire(lock), time.monotonic() + timeout_s):
-            waited = f"another process has been building it for over {timeout_s:g} s"
-            raise CompileTimeout(recipe.name, cache, waited)
-        try:
-            if library := _built(recipe, cache):
+    return build_any([recipe], cache, on_compile, timeout_s)
+
+
+def build_any(
+    recipes: Sequence[Recipe], cache: Path, on_compile: Callable[[], None], timeout_s: float
+) -> Path:
+    """The library of a recipe that has been built, else of the first that compiles."""
+
+    def built(folder: Path) -> Path | None:
+        return next(filter(None, (_built(recipe, folder) for recipe in recipes)), None)
+
+    def build_in(folder: Path) -> Path:
+        if library := built(folder):
+            return library
+        with _locked(recipes[0], folder, timeout_s):
+            if library := built(folder):
                 return library
             on_compile()
-            return _compile(recipe, cache, timeout_s)
-        finally:
-            lock.release()
-    except OSError as error:
-        if cache == _spare_cache():
-            raise
-        warn_unwritable(cache, error, "builds")
-        return build(recipe, _spare_cache(), on_compile, timeout_s)
+            return _compile_any(recipes, folder, timeout_s)
+
+    return library_cache.in_private_folder(cache, build_in)
 
 
-def find(key: str, output: str, cache: Path) -> Path | None:
-    """The library with that key, if it is whole."""
-    caches = [cache, _spare_cache()] if _spare_folder.cache_info().currsize else [cache]
-    return next((each / key / output for each in caches if _is_intact(each / key / output)), None)
-
-
-def adopt(key: str, output: str, cache: Path, library: bytes) -> None:
-    """Keeps a library that was built elsewhere."""
-    if find(key, output, cache) is None:
-        try:
-            write_atomically(cache / key / output, library)
-        except OSError as error:
-            warn_unwritable(cache, error, "builds")
-            write_atomically(_spare_cache() / key / output, library)
+@contextlib.contextmanager
+def _locked(recipe: Recipe, cache: Path, timeout_s: float) -> Iterator[None]:
+    lock = filelock.FileLock(cache / f"{recipe.key}.lock", mode=0o600)
+    if not processes.wait_until(lambda: _acquire(lock), time.monotonic() + timeout_s):
+        waited = f"another process has been building it for over {timeout_s:g} s"
+        raise CompileTimeout(recipe.name, cache, waited)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _acquire(lock: filelock.BaseFileLock) -> bool:
@@ -183,13 +178,30 @@ def _acquire(lock: filelock.BaseFileLock) -> bool:
 
 
 def _built(recipe: Recipe, cache: Path) -> Path | None:
-    if not recipe.lists_headers:
-        return find(recipe.key, recipe.output, cache)
-    try:
-        headers = os.fsdecode((cache / f"{recipe.key}.headers").read_bytes()).split("\0")
-    except OSError:
-        return None
-    return find(recipe.binary_key(headers), recipe.output, cache)
+    key = recipe.key
+    if recipe.lists_headers:
+        listing = cache / f"{key}.headers"
+        try:
+            private_folders.check(listing)  # It chooses the library.
+            key = recipe.binary_key(os.fsdecode(listing.read_bytes()).split("\0"))
+        except OSError:
+            return None
+    library = cache / key / recipe.output
+    return library if library_cache.is_loadable(library) else None
+
+
+def _compile_any(recipes: Sequence[Recipe], cache: Path, timeout_s: float) -> Path:
+    errors = []
+    for recipe in recipes:
+        try:
+            return _compile(recipe, cache, timeout_s)
+        except CompileTimeout:
+            raise
+        except CompileError as error:
+            errors.append(error)
+    first, *others = errors
+    also = [f"\nThe other way to build it, in {each.folder}:\n{each.output}" for each in others]
+    raise CompileError(first.name, first.folder, "".join([first.output, *also]))
 
 
 def _compile(recipe: Recipe, cache: Path, timeout_s: float) -> Path:
@@ -197,23 +209,23 @@ def _compile(recipe: Recipe, cache: Path, timeout_s: float) -> Path:
     folders = [word[2:] for line in recipe.commands for word in line if word.startswith("-I")]
     with tempfile.TemporaryDirectory(dir=cache, prefix="building-") as scratch:
         work = Path(scratch) / "work"
-        work.mkdir()
+        work.mkdir(private_folders.FOLDER_MODE)
         while True:
             start = time.time_ns()
             if failure := _run(recipe, work, deadline, timeout_s):
                 kind, output = failure
-                (work / "output.txt").write_text(output)
+                _write_text(work / "output.txt", output)
                 kept = cache / f"{recipe.key}.failed"
-                shutil.rmtree(kept, ignore_errors=True)
-                work.rename(kept)
+                library_cache.keep_failure(work, kept)
                 raise kind(recipe.name, kept, output)
             if not recipe.lists_headers:
-                return _publish(work, cache / recipe.key / recipe.output)
+                return library_cache.publish(work, cache / recipe.key / recipe.output)
             headers = header_lists.read_by_compiler(work, list(dict.fromkeys(folders)))
             key = recipe.binary_key(headers)
             if not header_lists.edited_since(headers, start):
-                write_atomically(cache / f"{recipe.key}.headers", os.fsencode("\0".join(headers)))
-                return _publish(work, cache / key / recipe.output)
+                listing = os.fsencode("\0".join(headers))
+                library_cache.write(cache, cache / f"{recipe.key}.headers", listing)
+                return library_cache.publish(work, cache / key / recipe.output)
 
 
 def _run(
@@ -221,10 +233,10 @@ def _run(
 ) -> tuple[type[CompileError], str] | None:
     """Runs the recipe in `work`. Returns how it failed, if it did."""
     for name, text in recipe.files.items():
-        (work / name).write_text(text)
-    (work / "command.sh").write_text("\n".join(["set -e", *map(shlex.join, recipe.commands), ""]))
+        _write_text(work / name, text)
+    _write_text(work / "command.sh", "\n".join(["set -e", *map(shlex.join, recipe.commands), ""]))
     for stage in recipe.stages:
-        ends = processes.run(stage, work, deadline)
+        ends = processes.run(stage, work, deadline, temporary=work.parent)
         if ends is None:
             return CompileTimeout, f"{stage[0][0]} timed out after {timeout_s:g} s"
         for status, output in ends:
@@ -235,33 +247,6 @@ def _run(
     return None
 
 
-def _publish(work: Path, library: Path) -> Path:
-    """A library that is there stays, since it may be the one that was verified."""
-    if not _is_intact(library):
-        built = work / library.name
-        content = built.read_bytes()
-        # The loader ignores what follows a library's last section.
-        built.write_bytes(content + hashlib.sha256(content).digest())
-        library.parent.mkdir(exist_ok=True)
-        for path in sorted(work.iterdir(), key=lambda path: path == built):
-            if path.suffix not in (".o", ".d"):
-                path.replace(library.with_name(path.name))
-    return library
-
-
-def _is_intact(library: Path) -> bool:
-    # Loading a truncated library kills the process with SIGBUS, so check before trusting it.
-    try:
-        content = library.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
-
-
-@functools.cache
-def _spare_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="npu-inductor-")
-
-
-def _spare_cache() -> Path:
-    return Path(_spare_folder().name)
+def _write_text(path: Path, text: str) -> None:
+    """A path in the text keeps its bytes, even if they are not UTF-8."""
+    path.write_text(text, encoding="utf-8", errors="surrogateescape")

@@ -41,17 +41,24 @@ def wait_until(is_done: Callable[[], bool], deadline: float) -> bool:
     return True
 
 
-def run(commands: Sequence[Command], folder: Path, deadline: float) -> list[tuple[int, str]] | None:
-    """Each command's exit status and output, or None at the deadline. They run side by side."""
+def run(
+    commands: Sequence[Command], folder: Path, deadline: float, temporary: Path
+) -> list[tuple[int, str]] | None:
+    """Each command's exit status and output, or None at the deadline. They run side by side.
+
+    A compiler passes code between its stages in `temporary`, so that must be private too.
+    """
     with contextlib.ExitStack() as stack:
         outputs = [
-            stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands
+            stack.enter_context(tempfile.TemporaryFile("w+", errors="replace", dir=temporary))
+            for _ in commands
         ]
         running = []
         for command, output in zip(commands, outputs, strict=True):
             process = subprocess.Popen(
                 ["/bin/sh", "-c", _TIED_TO_US, "sh", *command],
                 cwd=folder,
+                env={**os.environ, "TMPDIR": str(temporary)},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

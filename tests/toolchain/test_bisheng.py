@@ -58,7 +58,7 @@ def cann(tmp_path, monkeypatch):
 
 
 def our_command(chip, cores):
-    [[command]] = building.recipe(KernelSource("kernel", "", cores), chip).stages
+    [[command]] = building.recipes(KernelSource("kernel", "", cores), chip)[0].stages
     return list(command)
 
 
@@ -162,3 +162,29 @@ def test_a_missing_compiler_names_the_fix(cann):
     (cann / "tools/ccec_compiler/bin/bisheng").unlink()
     with pytest.raises(SetupError, match=r"there is no .*bisheng under .*set_env\.sh"):
         toolchain.identity()
+
+
+def test_if_the_first_language_is_refused_the_second_builds_and_is_found_again(cann, monkeypatch):
+    script = cann / "tools/ccec_compiler/bin/bisheng"
+    refusal = 'if "-xcce" in arguments:\n    sys.exit("error: unknown attribute")\npassed ='
+    script.write_text(script.read_text().replace("passed =", refusal))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cann / "cache"))
+    source, compiles = KernelSource("small", "int small;"), []
+    for _ in range(2):
+        library = toolchain.build(source, A2, lambda: compiles.append(True))
+    assert "-xasc" in library.with_name("command.sh").read_text() and len(compiles) == 1
+    with pytest.raises(native_build.CompileError, match="unknown attribute") as failure:
+        toolchain.build(KernelSource("broken", "oops;"), A2)
+    assert "oops" in failure.value.output
+    monkeypatch.setenv("NPU_INDUCTOR_BISHENG_LANGUAGE", "cce")
+    with pytest.raises(native_build.CompileError, match="unknown attribute"):
+        toolchain.build(source, A2)
+
+
+def test_a_header_that_only_the_devices_pass_reads_is_in_the_key(cann, tmp_path):
+    text = '#ifdef ONLY_ON_THE_DEVICE\n#include "device.h"\n#endif\n'
+    source, keys = KernelSource("mine", text, include_dirs=(tmp_path,)), set()
+    for body in "int one;", "int two;":
+        (tmp_path / "device.h").write_text(body)
+        keys.add(building.recipes(source, A2)[0].binary_key([]))
+    assert len(keys) == 2

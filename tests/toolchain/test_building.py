@@ -213,7 +213,7 @@ def test_a_compiler_that_hangs_is_stopped_once_for_all_that_share_the_source(han
 def test_closing_ends_a_compile_and_a_wait_for_another_processs(hanging, cache):
     locked = KernelSource("locked", "int locked;")
     (cache / "npu_kernels").mkdir(parents=True)
-    with filelock.FileLock(cache / f"npu_kernels/{building.recipe(locked, A2).key}.lock"):
+    with filelock.FileLock(cache / f"npu_kernels/{building.recipes(locked, A2)[0].key}.lock"):
         for source in TRIVIAL, locked:
             builders = toolchain.Builders()
             build = builders.submit(lambda source=source: toolchain.build(source, A2))

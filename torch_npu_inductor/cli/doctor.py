@@ -12,7 +12,7 @@ import typer
 from rich.markup import escape
 from rich.table import Table
 
-from torch_npu_inductor import installation
+from torch_npu_inductor import installation, library_cache, private_folders
 from torch_npu_inductor.cli.options import AsJson
 from torch_npu_inductor.cli.tables import wide_console
 from torch_npu_inductor.errors import Error, SetupError, own_error
@@ -30,7 +30,7 @@ class Check:
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check versions, device, mask, compiler, headers and patches. Exits with 1 on an error."""
+    """Check versions, device, mask, compiler, headers, caches and patches. An error exits 1."""
     checks = list(findings())
     if as_json:
         print(json.dumps([dataclasses.asdict(check) for check in checks], indent=2))
@@ -64,6 +64,7 @@ def findings() -> Iterator[Check]:
     yield _mask()
     yield _attempt("compiler", _compiler)
     yield _attempt("headers", _headers)
+    yield _caches()
     if not installation.is_for_eager_only("torch-npu"):
         yield _attempt("patches", _patches)
 
@@ -133,6 +134,21 @@ def _headers() -> str:
     from torch_npu_inductor import toolchain
 
     return str(toolchain.catlass_include())
+
+
+def _caches() -> Check:
+    from torch_npu_inductor.toolchain import building
+
+    caches, problems = (building.cache(), installation.cache_folder()), []
+    for cache in caches:
+        try:
+            private_folders.check(cache)
+        except private_folders.NotPrivate as error:
+            problems.append(library_cache.advice(cache, error))
+        except OSError:
+            continue  # It has not been made yet.
+    detail = " ".join(problems) or " and ".join(map(str, caches))
+    return Check("caches", "warning" if problems else "ok", detail)
 
 
 def _patches() -> str:

@@ -64,9 +64,10 @@ def _judge(
         _race(verdict, case, choice, manager)
     except CompileError as error:
         verdict.failure = str(error)
+        script = error.folder / "command.sh"  # A wait for another process leaves none.
         verdict.build = {
             "source": choice.source.text,
-            "command": (error.folder / "command.sh").read_text(),
+            "command": script.read_text(errors="replace") if script.exists() else "",
             "output": error.output[:_MOST_OUTPUT],
         }
     except (Error, torch.OutOfMemoryError) as error:

@@ -1,6 +1,7 @@
 """The toolchain for a card: CANN's bisheng, called as torch_npu's CATLASS backend calls it."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import torch
 from catlass_templates import Architecture, Chip
 from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.errors import BadSetting, SetupError
-from torch_npu_inductor.toolchain.sources import Source, WholeFile
+from torch_npu_inductor.toolchain import headers
+from torch_npu_inductor.toolchain.sources import Source, WholeFile, own_headers
 
 LANGUAGE_VARIABLE = "NPU_INDUCTOR_BISHENG_LANGUAGE"
+_LANGUAGES = ("cce", "asc")
 _COMPILER = "tools/ccec_compiler/bin/bisheng"
 _CORES = {2201: "dav-c220", 3510: "dav-c310"}
 # The block loop keeps its stages on the stack. These are what Ascend C's own build files give.
@@ -51,14 +54,31 @@ class Bisheng:
     def runtime_version(self) -> str:
         return f"CANN {getattr(torch.version, 'cann', None)}"  # torch_npu sets it.
 
-    def recipe(
+    def has_cann(self, release: tuple[int, int]) -> bool:
+        """Whether CANN is that release or a later one. If it does not say, the compiler will."""
+        found = re.search(r"(\d+)\.(\d+)", self.runtime_version())
+        return found is None or (int(found[1]), int(found[2])) >= release
+
+    def recipes(
         self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
+    ) -> list[native_build.Recipe]:
+        # bisheng reads a file once for each side, and its list of headers may be of only one.
+        inputs = [*inputs, repr(own_headers(source)), headers.digest()]
+        return [self._recipe(source, arch, each, flags, inputs) for each in _languages(source)]
+
+    def _recipe(
+        self,
+        source: Source,
+        arch: Architecture,
+        language: str,
+        flags: Sequence[str],
+        inputs: Sequence[str],
     ) -> native_build.Recipe:
         compiler, home = self.compiler(), _cann_home()
         libraries = home / "lib64"
         command = [
             compiler,
-            *_language_options(arch, source),
+            *_language_options(language, arch, source),
             *("-O2", "-std=c++17", f"-DCATLASS_ARCH={arch.number}"),
             *(["-DNPU_INDUCTOR_MIXED"] if source.cores == "mixed" else []),
             *("-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"),
@@ -80,18 +100,24 @@ class Bisheng:
         """A kernel's library names all that it needs."""
 
 
-def _language_options(arch: Architecture, source: Source) -> list[str]:
+def _languages(source: Source) -> Sequence[str]:
     """torch_npu builds kernels as CCE. CATLASS and the Ascend C guide have moved on to ASC."""
+    if isinstance(source, WholeFile):
+        return ["asc"]
+    named = os.environ.get(LANGUAGE_VARIABLE, "").strip().lower()
+    if named not in ("", *_LANGUAGES):
+        raise BadSetting(f"{LANGUAGE_VARIABLE} is {named!r}. Set it to cce or asc, or unset it.")
+    return [named] if named else _LANGUAGES
+
+
+def _language_options(language: str, arch: Architecture, source: Source) -> list[str]:
     if isinstance(source, WholeFile):
         sync = [] if source.auto_sync else ["--cce-auto-sync=off"]
         return ["-xasc", f"--npu-arch=dav-{arch.number}", *sync]
     cores = source.cores
-    language = os.environ.get(LANGUAGE_VARIABLE, "").strip().lower() or "cce"
     if language == "asc":
         kind = {"cube": "__cube__", "vector": "__vector__", "mixed": "__mix__(1,2)"}[cores]
         return ["-xasc", f"--npu-arch=dav-{arch.number}", f"-DNPU_INDUCTOR_CORES={kind}"]
-    if language != "cce":
-        raise BadSetting(f"{LANGUAGE_VARIABLE} is {language!r}. Set it to cce or asc.")
     side = {"cube": "-cube", "vector": "-vec", "mixed": ""}[cores]
     target = f"--cce-aicore-arch={_CORES[arch.number]}{side}"
     back_end = [word for option in _BACK_END[arch.number] for word in ("-mllvm", option)]

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from catlass_templates import Chip, KernelSource
-from catlass_templates.fingerprints import included_files
-from torch_npu_inductor import header_lists, installation, native_build, processes
+from torch_npu_inductor import installation, native_build, processes
 from torch_npu_inductor.compat.config import cache_dir, config
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.native_build import CompileError, CompileTimeout
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.bisheng import Bisheng
-from torch_npu_inductor.toolchain.sources import Source
+from torch_npu_inductor.toolchain.sources import Source, own_headers
 
 if TYPE_CHECKING:
     from torch_npu_inductor.toolchain.host import HostCompiler
@@ -56,13 +55,19 @@ def runtime_version() -> str:
     return current().runtime_version()
 
 
+def has_cann(release: tuple[int, int]) -> bool:
+    """Whether kernels may use what came with that release of CANN."""
+    return current().has_cann(release)
+
+
 def prepare_to_load() -> None:
     """Builds and loads whatever kernels' libraries need. Thread-safe."""
     with _alone(""):
         current().prepare_to_load()
 
 
-def recipe(source: Source, chip: Chip) -> native_build.Recipe:
+def recipes(source: Source, chip: Chip) -> list[native_build.Recipe]:
+    """The ways to build it, in the order in which they are tried."""
     own = [Path(folder).resolve() for folder in source.include_dirs]
     for folder in own:
         if not folder.is_dir():
@@ -73,7 +78,7 @@ def recipe(source: Source, chip: Chip) -> native_build.Recipe:
     flags = [f"-I{folder}" for folder in (*own, installation.CSRC, headers.catlass_include())]
     # A wrapper that adds flags has the version of the compiler behind it.
     program = f"a compiler of {Path(compiler()).stat().st_size} bytes"
-    return current().recipe(source, chip.arch, flags, [program])
+    return current().recipes(source, chip.arch, flags, [program])
 
 
 def cache() -> Path:
@@ -82,17 +87,17 @@ def cache() -> Path:
 
 def build(source: Source, chip: Chip, on_compile: Callable[[], None] = lambda: None) -> Path:
     """The kernel's library. `on_compile` is called if it must be compiled. Thread-safe."""
-    steps, timeout_s = recipe(source, chip), _timeout_s()
-    place = cache() / steps.key
+    ways, timeout_s = recipes(source, chip), _timeout_s()
+    place = cache() / ways[0].key
 
     # Many candidates share a source, and a compiler that has failed on it would only do so again.
-    with _alone(steps.key):
-        now = timeout_s, header_lists.contents(map(str, included_files([_headers_of(source)])))
+    with _alone(place.name):
+        now = timeout_s, own_headers(source)
         if (refused := _refused.get(place)) and refused[0] == now:
             _, kind, folder, output = refused
             raise kind(source.name, folder, output)
         try:
-            return native_build.build(steps, place.parent, on_compile, timeout_s)
+            return native_build.build_any(ways, place.parent, on_compile, timeout_s)
         except CompileTimeout as error:
             output = f"{error.output} (Inductor's precompilation_timeout_seconds)"
             _refused[place] = now, CompileTimeout, error.folder, output
@@ -128,10 +133,6 @@ def build_all(
         builds = [builders.submit(functools.partial(build, s, chip, on_compile)) for s in sources]
         wait(builds)
     return [done.result() for done in builds]
-
-
-def _headers_of(source: Source) -> KernelSource:
-    return KernelSource(source.name, source.text, include_dirs=source.include_dirs)
 
 
 def _timeout_s() -> float:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from catlass_templates import Chip, KernelSource
-from torch_npu_inductor import native_build
+from torch_npu_inductor import library_cache
 from torch_npu_inductor.compat import artifacts
 from torch_npu_inductor.toolchain import building
 
@@ -21,7 +21,7 @@ class KernelArtifact(artifacts.CacheArtifact):
 
     def populate_cache(self) -> None:
         if _KEY.fullmatch(self.key):
-            native_build.adopt(self.key, building.LIBRARY, building.cache(), self.content)
+            library_cache.adopt(self.key, building.LIBRARY, building.cache(), self.content)
 
 
 def binary_key(source: KernelSource, chip: Chip) -> str:
@@ -36,7 +36,7 @@ def kept_binary(key: str) -> Path | None:
     """
     if not (isinstance(key, str) and _KEY.fullmatch(key)):
         return None
-    library = native_build.find(key, building.LIBRARY, building.cache())
+    library = library_cache.find(key, building.LIBRARY, building.cache())
     if library is None or _processor(library) != _processor(Path("/proc/self/exe")):
         return None
     artifacts.CacheArtifactManager.record_artifact(KernelArtifact.type(), key, library.read_bytes())

@@ -24,20 +24,24 @@ class HostCompiler:
     def identity(self) -> str:
         return f"simulator {_simulator_digest()[:16]}"
 
+    def has_cann(self, release: tuple[int, int]) -> bool:
+        """The simulator follows the newest, whichever one is installed."""
+        return True
+
     def runtime_version(self) -> str:
         # A refit of ATen's times changes who wins, though no kernel needs building again.
         fit = matmul_model.coefficients(runtime.chip()), fitted.LAUNCH, fitted.VECTOR
         return hashlib.sha256(f"{_simulator_digest()} {fit}".encode()).hexdigest()[:16]
 
-    def recipe(
+    def recipes(
         self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
-    ) -> native_build.Recipe:
+    ) -> list[native_build.Recipe]:
         flags, text = [*flags, _acl_headers()], source.text
         if isinstance(source, WholeFile):
             # Only the file's own host code makes these launches, and nothing calls that.
             text = ascendc_syntax.with_host_launches(text, {}, kernel_text.CORES[source.cores])
             flags += [] if source.auto_sync else ["-DASCEND_SIM_NO_AUTO_SYNC"]
-        return ascendc.kernel_recipe(source.name, text, arch, source.cores, flags, inputs)
+        return [ascendc.kernel_recipe(source.name, text, arch, source.cores, flags, inputs)]
 
     def prepare_to_load(self) -> None:
         ascendc.load()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from catlass_templates import KernelSource
+from catlass_templates.fingerprints import included_files
+from torch_npu_inductor import header_lists
 from torch_npu_inductor.kernel_text import Kind
 
 
@@ -18,3 +20,9 @@ class WholeFile:
 
 
 Source = KernelSource | WholeFile
+
+
+def own_headers(source: Source) -> list[tuple[str, str]]:
+    """The name and a hash of each file that it may take from its own folders, with no compiler."""
+    plain = KernelSource(source.name, source.text, include_dirs=source.include_dirs)
+    return header_lists.contents(map(str, included_files([plain])))
