@@ -12,17 +12,19 @@
 
 namespace npu_inductor::workbench {
 
-// Mirrored in torch_npu_inductor/workbench/arguments.py. A pointer tells of what it points to.
+// Mirrored in torch_npu_inductor/workbench/parameters.py. A pointer tells of what it points to.
 struct Parameter {
   char kind;  // Float, Brain float, Signed, Unsigned, Truth value, Other, or 0 after the last.
   bool is_pointer, is_const;
   uint32_t bytes;
 };
 
+// Mirrored in torch_npu_inductor/workbench/arguments.py.
 struct Argument {
   const void* value;
   const char* name;
   uint64_t tensor_bytes;
+  bool is_written;
 };
 
 template <class T>
@@ -57,22 +59,24 @@ struct Signature<void(P...)> {
   using Indices = std::index_sequence_for<P...>;
 
   template <class Launch, size_t... kIndex>
-  static int Call(Launch launch, const Argument* arguments, std::index_sequence<kIndex...>) {
+  static int Call(Launch launch, const Argument* arguments, [[maybe_unused]] bool is_first,
+                  std::index_sequence<kIndex...>) {
 #ifdef __ASCEND_SIM__
     // The simulator is also told what the kernel may touch.
     using AscendSim::Use;
     const AscendSim::Operand operands[] = {
         {arguments[kIndex].name, std::is_pointer_v<P> ? ValueOf<void*>(arguments[kIndex]) : nullptr,
          arguments[kIndex].tensor_bytes,
-         kParameters[kIndex].is_const ? Use::kInput : Use::kInputOutput}...,
+         arguments[kIndex].is_written ? Use::kInputOutput : Use::kInput}...,
         {}};
     launch.operands = operands, launch.operand_count = sizeof...(P);
     return launch(ValueOf<P>(arguments[kIndex])...);
 #else
     // A launch returns nothing. If it fails, it sets the thread's last error, which reading clears.
-    aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+    // CANN logs every reading, so only the kernel's first launch on a device is checked.
+    if (is_first) aclrtGetLastError(ACL_RT_THREAD_LEVEL);
     launch(ValueOf<P>(arguments[kIndex])...);
-    return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+    return is_first ? aclrtGetLastError(ACL_RT_THREAD_LEVEL) : ACL_SUCCESS;
 #endif
   }
 };
@@ -98,7 +102,8 @@ struct Signature<void(P...)> {
     return NpuInductorSignature::kParameters;                                                      \
   }                                                                                                \
   extern "C" __attribute__((visibility("default"))) int npu_inductor_launch_kernel(                \
-      uint32_t blocks, aclrtStream stream, const npu_inductor::workbench::Argument* arguments) {   \
+      uint32_t blocks, aclrtStream stream, const npu_inductor::workbench::Argument* arguments,     \
+      bool is_first) {                                                                             \
     return NpuInductorSignature::Call(NPU_INDUCTOR_LAUNCH(cubes, vectors, __VA_ARGS__), arguments, \
-                                      NpuInductorSignature::Indices{});                            \
+                                      is_first, NpuInductorSignature::Indices{});                  \
   }

@@ -71,12 +71,13 @@ class RmsNorm {
   int32_t columns_;
 };
 
-__global__ __vector__ void rms_norm(__gm__ half* x, __gm__ half* weight, __gm__ half* y,
+// `const` tells load_kernel which tensors are only read. SetGlobalBuffer takes no const pointer.
+__global__ __vector__ void rms_norm(const __gm__ half* x, const __gm__ half* weight, __gm__ half* y,
                                     int64_t rows, int32_t columns, float epsilon) {
   ascendc_assert(columns <= kMostColumns, "a row has at most %d columns\n", kMostColumns);
   GlobalTensor<half> all_x, all_weight, all_y;
-  all_x.SetGlobalBuffer(x);
-  all_weight.SetGlobalBuffer(weight);
+  all_x.SetGlobalBuffer(const_cast<__gm__ half*>(x));
+  all_weight.SetGlobalBuffer(const_cast<__gm__ half*>(weight));
   all_y.SetGlobalBuffer(y);
 
   TPipe pipe;

@@ -13,6 +13,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float = 1e-6) -> to
     rows, columns = x.shape
     y = x.new_empty(rows, columns)
     blocks = min(rows, torch.get_device_module("npu").get_device_properties().vector_core_num)
+    # The kernel takes no strides, so a tensor that is not contiguous would be refused.
     kernel[blocks](x.contiguous(), weight.contiguous(), y, rows, columns, epsilon)
     return y
 

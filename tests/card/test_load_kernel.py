@@ -1,5 +1,7 @@
 """What `load_kernel` hands to bisheng: its command, and a source that keeps the device's rules."""
 
+import ctypes
+
 import device_rules
 import pytest
 
@@ -17,7 +19,8 @@ def test_a_card_builds_it_as_an_asc_file(tmp_path, monkeypatch, auto_sync):
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
     monkeypatch.setattr(Bisheng, "compiler", lambda self: native_build.host_compiler())
     source, _ = source_of(RMS_NORM, "rms_norm", "vector", auto_sync)
-    [command] = Bisheng().recipe(source, A2.arch, [], []).commands
+    [recipe] = Bisheng().recipes(source, A2.arch, [], [])
+    [command] = recipe.commands
     assert {"-xasc", "--npu-arch=dav-2201", "-shared"} <= set(command)
     assert ("--cce-auto-sync=off" in command) != auto_sync
 
@@ -32,3 +35,24 @@ def test_the_starter_and_its_launch_compile_for_both_sides(side):
     as_a_kernel = "#undef __global__\n#define __global__ __attribute__((global))\n"
     text = as_a_kernel + source_of(RMS_NORM, "rms_norm", "vector", True)[0].text
     assert device_rules.violations(text, A2.arch, side)[0] == []
+
+
+COUNTING = """
+#undef __ASCEND_SIM__
+#include "workbench/export.h"
+static int readings = 0;
+aclError aclrtGetLastError(aclrtLastErrLevel) { return ++readings, ACL_SUCCESS; }
+extern "C" int launch(bool is_first) {
+  npu_inductor::workbench::Signature<void()>::Call([] {}, nullptr, is_first, {});
+  return readings;
+}
+"""
+
+
+def test_the_last_error_is_read_only_around_a_first_launch(tmp_path):
+    flags = device_rules.flags(A2.arch, "host")
+    command = [native_build.host_compiler(), *flags, "-include", "kernel_operator.h", "-fPIC"]
+    command += ["-shared", "-Wl,-Bsymbolic", "count.cpp", "-o", "count.so"]
+    recipe = native_build.Recipe("count", "count.so", [[command]], {"count.cpp": COUNTING})
+    launch = ctypes.CDLL(native_build.build(recipe, tmp_path)).launch
+    assert [launch(is_first) for is_first in (True, False, False)] == [2, 2, 2]

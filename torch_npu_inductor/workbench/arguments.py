@@ -3,106 +3,79 @@
 import ctypes
 import numbers
 import struct
+from collections.abc import Sequence
 from typing import cast
 
 import torch
-import torch_npu
 
-from torch_npu_inductor.errors import Error
+from torch_npu_inductor.workbench.parameters import Parameter
+from torch_npu_inductor.workbench.tensors import Memory, memory_of
 
-_DTYPES = {
-    (b"F", 2): torch.float16,
-    (b"F", 4): torch.float32,
-    (b"F", 8): torch.float64,
-    (b"B", 2): torch.bfloat16,
-    (b"T", 1): torch.bool,
-    **{(b"S", bits // 8): getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{(b"U", bits // 8): getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 _ADDRESS = struct.Struct("=Q")
-
-
-class BadArgument(Error, TypeError):
-    """A kernel cannot take these arguments. Nothing was launched."""
-
-
-class Parameter(ctypes.Structure):
-    """Mirrors csrc/workbench/export.h. A pointer tells of what it points to."""
-
-    _fields_ = (
-        ("kind", ctypes.c_char),
-        ("is_pointer", ctypes.c_bool),
-        ("is_const", ctypes.c_bool),
-        ("bytes", ctypes.c_uint32),
-    )
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """None for a structure, and for GM_ADDR and `void*`, which take any tensor."""
-        dtype = _DTYPES.get((self.kind, self.bytes))
-        return None if self.is_pointer and dtype is torch.uint8 else dtype
-
-    def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        if self.is_pointer:
-            return f"tensor of {dtype}" if self.dtype else "tensor"
-        return dtype if self.dtype else f"structure of {self.bytes} bytes"
+_FLOATS = {torch.float32: struct.Struct("=f"), torch.float64: struct.Struct("=d")}
 
 
 class Argument(ctypes.Structure):
+    """Mirrors csrc/workbench/export.h."""
+
     _fields_ = (
         ("value", ctypes.c_char_p),
         ("name", ctypes.c_char_p),
         ("tensor_bytes", ctypes.c_uint64),
+        ("is_written", ctypes.c_bool),
     )
 
 
-def pack(value: object, parameter: Parameter, name: str, kernel: str) -> Argument:
-    def refuse(what: str, fix: str) -> BadArgument:
-        return BadArgument(f"{kernel} takes {name} as: {parameter}. It was given {what}. {fix}")
+def pack(
+    values: Sequence[object], parameters: Sequence[Parameter]
+) -> "tuple[ctypes.Array[Argument], list[Memory]]":
+    """The arguments for the kernel's library, and the memory of each tensor among them."""
+    arguments, memories = [], []
+    for value, parameter in zip(values, parameters, strict=True):
+        span = 0
+        if not parameter.is_pointer:
+            # A kernel's library may read a pointer's worth of any argument.
+            packed = _by_value(value, parameter).ljust(_ADDRESS.size, b"\0")
+        elif isinstance(value, torch.Tensor):
+            memories.append(memory := memory_of(value, parameter))
+            packed, span = _ADDRESS.pack(memory.address), memory.bytes
+        elif value is None:
+            packed = _ADDRESS.pack(0)
+        else:
+            raise parameter.refusal(_type_of(value), "Pass a tensor, or None for a null pointer.")
+        arguments.append(Argument(packed, parameter.name.encode(), span, parameter.is_written))
+    return (Argument * len(arguments))(*arguments), memories
 
-    what, dtype = f"a value of type {type(value).__name__}", parameter.dtype
-    if parameter.is_pointer:
-        if value is None:
-            return Argument(bytes(_ADDRESS.size), name.encode(), 0)
-        if not isinstance(value, torch.Tensor):
-            raise refuse(what, "Pass a tensor, or None for a null pointer.")
-        if value.device.type != "npu":
-            raise refuse(f"a tensor on {value.device}", "Move it with .to('npu').")
-        if dtype not in (None, value.dtype):
-            raise refuse(f"a tensor of {value.dtype}", f"Convert it with .to({dtype}).")
-        return Argument(_ADDRESS.pack(value.data_ptr()), name.encode(), _span_bytes(value))
+
+def _by_value(value: object, parameter: Parameter) -> bytes:
+    dtype, refuse = parameter.dtype, parameter.refusal
     if dtype is None:
         if not isinstance(value, bytes | bytearray | ctypes.Structure):
-            raise refuse(what, "Pass a ctypes.Structure, or bytes.")
+            raise refuse(_type_of(value), "Pass a ctypes.Structure, or bytes.")
         packed = bytes(value)
         if len(packed) != parameter.bytes:
             raise refuse(f"{len(packed)} bytes", "Make the two layouts agree.")
     elif dtype.is_floating_point:
         if not isinstance(value, numbers.Real):
-            raise refuse(what, "Pass a Python number.")
+            raise refuse(_type_of(value), "Pass a Python number.")
         if torch.finfo(dtype).max < abs(cast(float, value)) < float("inf"):
             raise refuse(str(value), "That is out of its range.")
-        number = torch.tensor([float(value)], dtype=dtype, device="cpu")
-        packed = bytes(number.view(torch.uint8).tolist())
+        if dtype in _FLOATS:
+            packed = _FLOATS[dtype].pack(value)
+        else:
+            number = torch.tensor([float(value)], dtype=dtype, device="cpu")
+            packed = bytes(number.view(torch.uint8).tolist())
     else:
         if not isinstance(value, numbers.Integral):
-            raise refuse(what, "Pass a Python integer.")
+            raise refuse(_type_of(value), "Pass a Python integer.")
         least, most = (
             (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         )
         if not least <= int(value) <= most:
             raise refuse(str(value), f"It must be from {least} to {most}.")
         packed = int(value).to_bytes(parameter.bytes, "little", signed=least < 0)
-    # A kernel's library may read a pointer's worth of any argument.
-    return Argument(packed.ljust(_ADDRESS.size, b"\0"), name.encode(), 0)
+    return packed
 
 
-def _span_bytes(tensor: torch.Tensor) -> int:
-    """From its first element to its last."""
-    if tensor.numel() == 0:
-        return 0
-    if torch_npu.get_npu_format(tensor) == torch_npu.Format.FRACTAL_NZ:
-        return tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
+def _type_of(value: object) -> str:
+    return f"a value of type {type(value).__name__}"

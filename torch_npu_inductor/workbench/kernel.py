@@ -14,8 +14,11 @@ import torch
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.device import DeviceManager, common_device
-from torch_npu_inductor.workbench.arguments import Argument, BadArgument, Parameter, pack
+from torch_npu_inductor.workbench.arguments import Argument, pack
+from torch_npu_inductor.workbench.parameters import BadArgument, Declared, Named, parameters_of
 from torch_npu_inductor.workbench.source import source_of
+from torch_npu_inductor.workbench.tensors import check_overlaps
+from torch_npu_inductor.workbench.writes import record_writes
 
 _MOST_BLOCKS = 65535
 
@@ -23,7 +26,15 @@ _MOST_BLOCKS = 65535
 class LoadedKernel:
     """`kernel[blocks](*arguments)` queues it on the current stream of its tensors' device."""
 
-    def __init__(self, name: str, library: Path, parameter_names: list[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        library: Path,
+        parameter_names: list[str],
+        writes: Named | None,
+        strided: Named,
+        fractal_nz: Named,
+    ) -> None:
         self.name = name
         toolchain.prepare_to_load()
         try:
@@ -33,20 +44,23 @@ class LoadedKernel:
                 f"{name} does not load: {error}. Define all that its file calls in that file or "
                 "its headers. On a card, source CANN's set_env.sh."
             ) from None
-        native.npu_inductor_parameters.restype = ctypes.POINTER(Parameter)
+        native.npu_inductor_parameters.restype = ctypes.POINTER(Declared)
         listed = map(native.npu_inductor_parameters().__getitem__, itertools.count())
-        self._parameters = list(itertools.takewhile(lambda each: each.kind != b"\0", listed))
-        if len(parameter_names) != len(self._parameters):  # A macro stands for several.
-            parameter_names = [""] * len(self._parameters)
-        self._names = [each or f"argument {i}" for i, each in enumerate(parameter_names, 1)]
+        declared = list(itertools.takewhile(lambda each: each.kind != b"\0", listed))
+        self._parameters = parameters_of(
+            name, declared, parameter_names, writes, strided, fractal_nz
+        )
         self._launch = native.npu_inductor_launch_kernel
-        self._launch.argtypes = ctypes.c_uint32, ctypes.c_void_p, ctypes.POINTER(Argument)
+        self._launch.argtypes = (
+            ctypes.c_uint32,
+            ctypes.c_void_p,
+            ctypes.POINTER(Argument),
+            ctypes.c_bool,
+        )
+        self._launched_on: set[int] = set()
 
     def __repr__(self) -> str:
-        listed = (
-            f"{name}: {kind}" for name, kind in zip(self._names, self._parameters, strict=True)
-        )
-        return f"{self.name}({', '.join(listed)})"
+        return f"{self.name}({', '.join(f'{each.name}: {each}' for each in self._parameters)})"
 
     def __call__(self, *arguments: object, **named: object) -> None:
         raise BadArgument(f"Say on how many blocks {self.name} runs: kernel[blocks](...).")
@@ -58,6 +72,7 @@ class LoadedKernel:
             )
         return functools.partial(self._run, int(blocks))
 
+    @torch.compiler.disable  # Its checks must see the real tensors, at every call.
     def _run(self, blocks: int, /, *arguments: object, **named: object) -> None:
         if named:
             raise BadArgument(f"{self!r} takes no keywords. Pass its arguments in order.")
@@ -65,21 +80,23 @@ class LoadedKernel:
             raise BadArgument(
                 f"{self!r} takes {len(self._parameters)} arguments, but was given {len(arguments)}."
             )
-        described = zip(arguments, self._parameters, self._names, strict=True)
-        packed = [pack(*each, self.name) for each in described]
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        packed, memories = pack(arguments, self._parameters)
+        tensors = [each.tensor for each in memories]
         index = (
             common_device(*tensors).index if tensors else torch.accelerator.current_device_index()
         )
+        check_overlaps(memories)
+        record_writes(memories)
         with DeviceManager(index).guard():
             stream = npu.drained_stream(index)
-            status = stream and self._launch(blocks, stream, (Argument * len(packed))(*packed))
+            status = stream and self._launch(blocks, stream, packed, index not in self._launched_on)
         if status or not stream:
             cause = f"CANN gave error {status}" if stream else "an earlier operator failed"
             raise toolchain.LaunchError(
                 f"{self.name} was not launched on npu:{index}: {cause}. "
                 "If an earlier kernel failed, torch.npu.synchronize() shows why."
             )
+        self._launched_on.add(index)
 
 
 def load_kernel(
@@ -87,12 +104,20 @@ def load_kernel(
     name: str,
     cores: Literal["vector", "cube", "mixed"] = "vector",
     *,
+    writes: Named | None = None,
+    strided: Named = (),
+    fractal_nz: Named = (),
     auto_sync: bool = True,
 ) -> LoadedKernel:
     """Builds the `__global__` function `name` of an Ascend C file, for the current device's chip.
 
     A template's `name` has its arguments, as in "add<half, 128>". `auto_sync` is the device
     compiler's --cce-auto-sync. Binaries are cached by the file and the headers that it reads.
+
+    The other options list tensor parameters, by name or by position. `writes` are all that the
+    kernel writes to: by default, each that is not const. `strided` need not be contiguous, and
+    `fractal_nz` must be in that format.
     """
     source, parameter_names = source_of(Path(path).expanduser().resolve(), name, cores, auto_sync)
-    return LoadedKernel(name, toolchain.build(source, DeviceManager("npu").chip), parameter_names)
+    library = toolchain.build(source, DeviceManager("npu").chip)
+    return LoadedKernel(name, library, parameter_names, writes, strided, fractal_nz)

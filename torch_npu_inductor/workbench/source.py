@@ -1,8 +1,11 @@
 """Turns a user's Ascend C file into the source of a library that launches one of its kernels."""
 
-import codecs
+import math
+import os
 import re
 from pathlib import Path
+
+import charset_normalizer
 
 from torch_npu_inductor import kernel_text
 from torch_npu_inductor.errors import Error
@@ -11,6 +14,7 @@ from torch_npu_inductor.toolchain.sources import WholeFile
 # A name, perhaps in a namespace, and a template's arguments. Nothing else reaches the C++ text.
 _NAME = re.compile(r"(?:\w+::)*(?P<plain>[A-Za-z_]\w*)(?P<arguments> ?<[\w:<>, -]*>)?", re.ASCII)
 _MOST_BYTES = 1 << 24
+_ENCODINGS = ["utf_8", "utf_16", "gb18030", "latin_1"]
 
 
 class BadKernel(Error, ValueError):
@@ -40,7 +44,7 @@ def source_of(
         kind = kernel.cores.kind
         raise BadKernel(f"{path} declares {name} as a {kind} kernel. Pass cores={kind!r}.")
     cubes, vectors = kernel.cores or kernel_text.CORES[cores]
-    quoted = re.sub(r'["\\\n\r]', lambda letter: f"\\{ord(letter[0]):03o}", str(path))
+    quoted = "".join(map(_in_string_literal, str(path)))
     # Findings and compile errors then name the user's own file and lines.
     whole = (
         f'#line 1 "{quoted}"\n{text}\n\n'
@@ -48,6 +52,12 @@ def source_of(
         f"NPU_INDUCTOR_EXPORT_KERNEL({cubes}, {vectors}, {name})\n"
     )
     return WholeFile(name, whole, cores, (str(path.parent),), auto_sync), kernel.parameters
+
+
+def _in_string_literal(letter: str) -> str:
+    if letter.isprintable() and letter not in '"\\':
+        return letter
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(letter))
 
 
 def _read(path: Path) -> str:
@@ -58,11 +68,15 @@ def _read(path: Path) -> str:
         raise BadKernel(f"Cannot read {path}: {error.strerror}. Name an Ascend C file.") from None
     if len(content) > _MOST_BYTES:
         raise BadKernel(f"{path} is over {_MOST_BYTES >> 20} MiB. Name an Ascend C file.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("gb18030", errors="replace")  # As Windows saves Chinese comments.
-    return text.replace("\r\n", "\n")
+    # Code is no prose, so next to none of it is judged: the first encoding that fits it all wins.
+    text = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=2,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if text is None:
+        raise BadKernel(f"{path} is not text. Save it in UTF-8.")
+    return str(text).replace("\r\n", "\n")
