@@ -1,5 +1,6 @@
 import csv
 import io
+import multiprocessing
 import os
 
 import pytest
@@ -129,3 +130,24 @@ def test_a_long_comparison_prints_a_short_table_and_draws_a_picture(tmp_path):
     assert (tmp_path / "new" / "step.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(BadSetting, match="Cannot draw"):
         found.draw(tmp_path / "step.docx")
+
+
+@pytest.mark.parametrize("is_daemon", [False, True])
+def test_it_works_in_a_daemon_process_and_leaves_the_start_method(is_daemon, monkeypatch, request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(before, force=True))
+    multiprocessing.set_start_method("spawn", force=True)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", is_daemon)
+    x = seeded(8, 8).npu()
+    assert compare(lambda: x + x, steps=1).tuned_us > 0
+    assert multiprocessing.get_start_method() == "spawn"
+    assert multiprocessing.current_process().daemon == is_daemon
+
+
+def test_a_profile_that_was_not_parsed_is_not_blamed_on_the_step(monkeypatch):
+    monkeypatch.setattr(
+        "torch_npu_inductor.compat.profiler.NpuProfiler.analyse", lambda *_, **__: 0
+    )
+    x = seeded(8, 8).npu()
+    with pytest.raises(CannotCompare, match="parsed nothing"):
+        compare(lambda: x + x, steps=1)

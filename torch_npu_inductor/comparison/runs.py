@@ -19,6 +19,7 @@ from torch_npu_inductor.errors import BadSetting, Error
 # The first call compiles, the second captures a graph, and the third replays it.
 _WARM_UP_STEPS = 3
 _ATTEMPTS = 3
+_OUTPUT = "*/ASCEND_PROFILER_OUTPUT"
 
 
 class CannotCompare(Error, RuntimeError):
@@ -76,7 +77,7 @@ def _profile(step: Callable[[], object], steps: int) -> list[Row]:
     if not rows:
         raise CannotCompare(
             "torch_npu's profiler saw no kernel. Check that the step computes on npu, "
-            "and that no other profiler is running."
+            "and that the profiler printed no error above."
         )
     return rows
 
@@ -87,7 +88,7 @@ def _profile_once(step: Callable[[], object], steps: int) -> tuple[list[Row], bo
         with tools.profile(
             activities=[tools.ProfilerActivity.NPU],
             schedule=tools.schedule(wait=0, warmup=1, active=steps, repeat=1),
-            on_trace_ready=tools.tensorboard_trace_handler(folder),
+            on_trace_ready=profiler.able_to_parse()(tools.tensorboard_trace_handler(folder)),
             experimental_config=profiler.with_shapes(),
         ) as profile:
             reported = []
@@ -96,8 +97,13 @@ def _profile_once(step: Callable[[], object], steps: int) -> tuple[list[Row], bo
                 torch.accelerator.synchronize()
                 reported.append(len(torch_npu_inductor.report()))
                 profile.step()
+        if not any(Path(folder).glob(_OUTPUT)):
+            raise CannotCompare(
+                "torch_npu's profiler parsed nothing; its own messages above say why. Check that "
+                "no other profiler is running, and that CANN's set_env.sh has been sourced."
+            )
         rows: list[Row] = []
-        for path in Path(folder).glob("*/ASCEND_PROFILER_OUTPUT/kernel_details.csv"):
+        for path in Path(folder).glob(f"{_OUTPUT}/kernel_details.csv"):
             with path.open(newline="", encoding="utf-8-sig") as file:
                 rows += csv.DictReader(file)
     # Communication overlaps the kernels, and its time includes waiting for other ranks.

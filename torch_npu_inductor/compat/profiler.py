@@ -1,5 +1,9 @@
 """What torch_npu's profiler keeps private: its options, and where it calls CANN."""
 
+import contextlib
+import multiprocessing
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +26,21 @@ def with_shapes() -> Any:
     return profiler._ExperimentalConfig(
         profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.AiCoreNone
     )
+
+
+@contextlib.contextmanager
+def able_to_parse() -> Iterator[None]:
+    """torch_npu parses nothing in a daemon process, and leaves the start method set to `fork`.
+
+    A daemon may have no children, lest they outlive it. The parser's have ended when it returns.
+    """
+    process, method = multiprocessing.current_process(), multiprocessing.get_start_method(True)
+    is_daemon, process.daemon = process.daemon, False
+    try:
+        yield
+    finally:
+        process.daemon = is_daemon
+        multiprocessing.set_start_method(method, force=True)
 
 
 def replace_cann(collector: Collector) -> None:
@@ -54,6 +73,10 @@ def replace_cann(collector: Collector) -> None:
     ) -> None:
         if kind not in (Constant.TENSORBOARD_TRACE_HANDLER, Constant.EXPORT_CHROME_TRACE):
             raise NotImplementedError("Stacks and memory are not simulated. Profile on a card.")
+        if multiprocessing.current_process().daemon:
+            print("As on a card, a daemon process parses no profile.", file=sys.stderr)
+            return
+        multiprocessing.set_start_method("fork", force=True)  # As torch_npu's own does.
         collector.analyse(Path(folder), Path(path) if path else None)
 
     for name in ("_init_profiler", "_warmup_profiler", "_finalize_profiler"):
