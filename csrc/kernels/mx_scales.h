@@ -84,7 +84,9 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
     params.k = product.k;
     params.unitFlag = product.unit_flag;
     params.cmatrixInitVal = product.first && sizeof...(table) == 0;
+#if defined(__NPU_ARCH__) && __NPU_ARCH__ == 3510  // The host's pass has no such field.
     params.disableGemv = true;
+#endif
     AscendC::MmadMx(l0c, l0a, l0b, table..., params);
     // With so few fractals, the next product could read a sum before this one has written it.
     if (product.m / kFractal * (product.n / kFractal) < 10) {

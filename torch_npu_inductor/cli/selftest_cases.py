@@ -18,6 +18,8 @@ from catlass_templates.families.quant_grouped import (
 from catlass_templates.families.wide import INT_MM, WideConfig
 from catlass_templates.problem import FLOAT_DTYPES, Extra, Format, Output
 from catlass_templates.products import quantising, side_by_side, with_epilogue, with_weights
+from torch_npu_inductor import toolchain
+from torch_npu_inductor.ops import mx
 
 # No side is a multiple of a fractal, and some cores get several tiles.
 _M, _N, _K = 1000, 776, 520
@@ -117,7 +119,7 @@ def _mx(chip: Chip) -> list[Case]:
         Case("MXFP8", replace(dense, bias=_ROW, bias_dtype=DType.FLOAT32), MxConfig(_TILES)),
         Case("grouped MXFP8", grouped, MxConfig(_TILES)),
     ]
-    return found if chip.arch == ASCEND_950 else []
+    return found if chip.arch == ASCEND_950 and toolchain.has_cann(mx.OLDEST_CANN) else []
 
 
 def _int8_and_grouped() -> list[Case]:

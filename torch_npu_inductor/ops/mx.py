@@ -13,6 +13,7 @@ from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, PAIR_DEPTH, mx_problem
 from catlass_templates.problem import Extra, Format, Role
 from catlass_templates.tiling import ceil_div
+from torch_npu_inductor import toolchain
 from torch_npu_inductor.ops import grouped_matmul, quant_matmul
 from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, torch_dtype
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
@@ -27,6 +28,7 @@ _NAMES_OF = {
     torch.float8_e8m0fnu: (44, _E8M0, torch.float8_e8m0fnu),
 }
 _GROUP_SIZES = [1, 1, 32]
+OLDEST_CANN = (9, 1)  # The first with MmadMx.
 _ONE = 127  # As a scale.
 # The codes of 1/16 up to 4, and about the root mean square of one such value times its scale.
 _CODES = {DType.FLOAT8_E4M3FN: (24, 72), DType.FLOAT8_E5M2: (44, 68)}
@@ -64,6 +66,11 @@ class _MxOperator(Operator):
     def read_problem(self, call: Call, out: Operand) -> Problem | str:
         if reason := call.why_no_problem():
             return reason
+        if not toolchain.has_cann(OLDEST_CANN):
+            needed = ".".join(map(str, OLDEST_CANN))
+            return (
+                f"the MXFP8 kernels need CANN {needed} or later, not {toolchain.runtime_version()}"
+            )
         for x in (call.extras[Role.SCALE], call.extras[Role.TOKEN_SCALE]):
             if x.strides[-1] != 1 or any(step % 2 for step in x.strides[:-1]):
                 return "the scales do not lie in pairs"
