@@ -144,10 +144,10 @@ def _run(source: KernelSource, chip: Chip, problem: Problem) -> list[Fault]:
     findings = [finding for run in runs for finding in run.findings]
     if findings:
         return [Fault(f.kind, *where, str(f), *_own_line(f)) for f in findings]
-    tensors = operands.tensors
-    expected = problem.alpha * tensors.a.cpu().double() @ tensors.b.cpu().double()
+    tensors = operands.tensors.on_host()
+    expected = problem.alpha * tensors.a.double() @ tensors.b.double()
     if tensors.bias is not None:
-        expected += problem.beta * tensors.bias.cpu().double()
+        expected += problem.beta * tensors.bias.double()
     wrong = Reference(operands, expected.to(tensors.out.dtype).to("npu")).fault()
     return [Fault("result", *where, wrong)] if wrong else []
 

@@ -5,10 +5,15 @@ from torch import Tensor
 
 from catlass_templates.problem import Format
 from torch_npu_inductor.compat import formats as npu
+from torch_npu_inductor.errors import Error
 
 _ND, _FRACTAL_NZ = 2, 29
 # Under NCHW, NHWC, ND and NCDHW, storage is laid out as its strides say.
 _FORMATS = {**dict.fromkeys((0, 1, _ND, 30), Format.ND), _FRACTAL_NZ: Format.FRACTAL_NZ}
+
+
+class CannotWrite(Error, RuntimeError):
+    """A tensor's format is not one that a cast gives back."""
 
 
 def format_of(tensor: Tensor) -> Format | None:
@@ -31,5 +36,32 @@ def in_plain_format(tensor: Tensor) -> Tensor:
 
 
 def written_back(tensor: Tensor, plain: Tensor) -> Tensor:
-    """`tensor`, with all that was written to `plain`, its `in_plain_format`."""
-    return tensor if plain is tensor else tensor.copy_(plain)
+    """`tensor`, at the same address, with the values of `plain`, such as its `in_plain_format`.
+
+    On Ascend 950 `copy_` takes no private format, so this casts, and then copies the bytes.
+    """
+    if plain is tensor:
+        return tensor
+    whole = npu.whole_tensor(tensor.untyped_storage())
+    if _geometry(tensor) == _geometry(whole) == _geometry(plain):
+        values = plain
+    else:
+        values = in_plain_format(whole)
+        values.as_strided(*_geometry(tensor)).copy_(plain)
+    with npu.internal_formats_allowed():
+        cast = torch.ops.npu.npu_format_cast(values, npu.acl_format_of(whole))
+    if _storage_layout(cast) != _storage_layout(whole):
+        raise CannotWrite(
+            "A tensor whose private format has a custom dtype cannot be updated in place. "
+            "Update it in ND, and then call torch_npu.npu_format_cast."
+        )
+    torch.ops.npu.copy_memory_(whole, cast, True)
+    return tensor
+
+
+def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+
+def _storage_layout(tensor: Tensor) -> tuple[int, int]:
+    return npu.acl_format_of(tensor), torch.ops.npu.get_storage_size(tensor)

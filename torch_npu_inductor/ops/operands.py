@@ -41,6 +41,10 @@ class Tensors(NamedTuple):
         extras = tuple(map(change, self.extras))
         return Tensors(change(self.out), change(self.a), change(self.b), bias, extras)
 
+    def on_host(self) -> "Tensors":
+        """Ascend 950 cannot download a transposed view of a private format as it is."""
+        return self.map(lambda tensor: formats.in_plain_format(tensor).cpu())
+
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.value)
@@ -109,7 +113,7 @@ class InFractals(Fenced):
     def fill(self, generator: torch.Generator) -> None:
         values = torch.empty(self.storage.shape, dtype=torch.float32, device=self.storage.device)
         values.uniform_(-self._scale, self._scale, generator=generator)
-        self.storage.copy_(values.to(self.storage.dtype))
+        formats.written_back(self.storage, values.to(self.storage.dtype))
 
     def checksum(self) -> int:
         return int(formats.in_plain_format(self.storage).view(torch.int8).sum(dtype=torch.int32))

@@ -7,8 +7,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from catlass_templates.chips import ASCEND_950
 from torch_npu_inductor.compat import dispatcher
-from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import Operand
 from torch_npu_inductor.simulator.runtime import NotSimulated
@@ -74,6 +75,25 @@ def operand(tensor: Tensor) -> Operand:
     )
 
 
+def check_copy(target: Tensor, source: Tensor) -> None:
+    """On Ascend 950, torch_npu's `copy_` takes a private format only on its way to the host."""
+    if runtime.chip().arch != ASCEND_950 or target.is_cpu or target.numel() == 0:
+        return
+    if is_fractal(target) or (not source.is_cpu and is_fractal(source)):
+        raise RuntimeError(
+            "copy_ to a device is not supported on Ascend950 for a tensor in an internal format. "
+            "Copy in ND, and call torch_npu.npu_format_cast before or after."
+        )
+
+
+def _check_cast(tensor: Tensor) -> None:
+    if runtime.chip().arch == ASCEND_950 and not tensor.is_contiguous() and is_fractal(tensor):
+        raise RuntimeError(
+            "Ascend950 cannot cast or download a non-contiguous tensor in an internal format. "
+            "Cast the whole tensor with torch_npu.npu_format_cast, and then take the view."
+        )
+
+
 def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
     """The kernel of `npu::_npu_format_cast`."""
     if dtypes or acl_format not in (*_PLAIN_FORMATS, FRACTAL_NZ):
@@ -81,6 +101,7 @@ def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
             f"Casting to format {acl_format}, or with a custom dtype, is not simulated. "
             "Use ND or FRACTAL_NZ, or run this on a card."
         )
+    _check_cast(tensor)
     if acl_format == FRACTAL_NZ and tensor.dim() < 2:
         acl_format = ND
     # Unless internal formats are allowed, torch_npu warns and gives a plain tensor.

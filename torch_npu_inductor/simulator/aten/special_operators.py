@@ -49,10 +49,13 @@ class _Copy:
     def __call__(self, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         if not isinstance(source, Tensor):
             return target.fill_(source)
+        formats.check_copy(target, source)
         if target.device == source.device:
             return self._within_device(target, source)
         if target.numel() == 0:
             return target
+        if not source.is_cpu and formats.is_fractal(source):
+            source = formats.cast(source, formats.ND)
         if not _is_dense(source) or source.shape != target.shape:
             source = source.new_empty(target.shape).copy_(source)
         direct = _is_dense(target) and target.dtype == source.dtype

@@ -131,7 +131,7 @@ class LocalBench:
         operator = operator_for(problem)
         if self._has_vendor:
             return Reference(self._operands, operator.product(problem, tensors).clone())
-        on_host = operator.product_on_host(problem, tensors.map(torch.Tensor.cpu))
+        on_host = operator.product_on_host(problem, tensors.on_host())
         return Reference(self._operands, self._manager.upload(on_host))
 
     @functools.cached_property
