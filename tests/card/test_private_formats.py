@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+from compiling import run_python
 from kernel_harness import A2, ASCEND_950
 
 from catlass_templates import DType, Problem
@@ -45,6 +46,16 @@ def test_the_simulator_refuses_it_on_ascend_950_alone(copies_as_on, copy):
     with pytest.raises(RuntimeError, match=r"Ascend950.*internal format"):
         copy(fractal)
     assert torch.equal(fractal.cpu(), MATRIX)
+
+
+def test_ascend_950_casts_though_it_never_allows_private_formats():
+    script = """
+        import torch, torch_npu
+        from torch_npu_inductor.device.formats import format_of, in_fractals
+        print(format_of(in_fractals(torch.ones(32, 32, dtype=torch.int8).npu())).value)
+    """
+    done = run_python(script, NPU_INDUCTOR_SIM_CHIP=ASCEND_950.name)
+    assert done.stdout.strip() == "FRACTAL_NZ" and "allow_internal_format" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -47,5 +47,5 @@ def new(
         raise BadSetting(
             f"Cannot write to {folder}: {error.strerror}. Name a folder that you can write to."
         ) from None
-    print(f"Wrote {' and '.join(map(str, files))}.")
-    print(f"Next: npu-inductor check {shlex.quote(str(checked))}")
+    print(f"Wrote {' and '.join(map(typer.format_filename, files))}.")
+    print(f"Next: npu-inductor check {shlex.quote(typer.format_filename(checked))}")

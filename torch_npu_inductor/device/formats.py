@@ -1,5 +1,7 @@
 """torch_npu's storage formats. A tensor's sizes and strides do not show which one it is in."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,7 @@ def format_of(tensor: Tensor) -> Format | None:
 
 def in_fractals(tensor: Tensor) -> Tensor:
     """A copy in FRACTAL_NZ, whether or not the user has allowed private formats."""
-    with npu.internal_formats_allowed():
-        return torch.ops.npu.npu_format_cast(tensor, _FRACTAL_NZ)
+    return _cast(tensor, _FRACTAL_NZ)
 
 
 def in_plain_format(tensor: Tensor) -> Tensor:
@@ -48,8 +49,7 @@ def written_back(tensor: Tensor, plain: Tensor) -> Tensor:
     else:
         values = in_plain_format(whole)
         values.as_strided(*_geometry(tensor)).copy_(plain)
-    with npu.internal_formats_allowed():
-        cast = torch.ops.npu.npu_format_cast(values, npu.acl_format_of(whole))
+    cast = _cast(values, npu.acl_format_of(whole))
     if _storage_layout(cast) != _storage_layout(whole):
         raise CannotWrite(
             "A tensor whose private format has a custom dtype cannot be updated in place. "
@@ -57,6 +57,13 @@ def written_back(tensor: Tensor, plain: Tensor) -> Tensor:
         )
     torch.ops.npu.copy_memory_(whole, cast, True)
     return tensor
+
+
+def _cast(tensor: Tensor, acl_format: int) -> Tensor:
+    # Ascend 950 casts without leave, and warns of any attempt to give it.
+    is_950 = torch.get_device_module("npu").get_device_name(tensor.device).startswith("Ascend950")
+    with contextlib.nullcontext() if is_950 else npu.internal_formats_allowed():
+        return torch.ops.npu.npu_format_cast(tensor, acl_format)
 
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:

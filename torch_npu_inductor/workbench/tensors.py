@@ -72,9 +72,12 @@ def _check_format(tensor: Tensor, parameter: Parameter) -> None:
                 f"give load_kernel fractal_nz=[{parameter.key!r}].",
             )
         return
-    fix = "Pass all of what torch_npu.npu_format_cast(x, 29) gives, with allow_internal_format set."
+    fix = "Pass all of what torch_npu.npu_format_cast(x, 29) gives."
     if found is not Format.FRACTAL_NZ:
-        raise parameter.refusal("a tensor in another format", fix)
+        raise parameter.refusal(
+            "a tensor in another format",
+            f"{fix} Atlas A2 and A3 need torch.npu.config.allow_internal_format.",
+        )
     whole = npu.whole_tensor(tensor)
     views = [(x.dtype, 0, x.shape, x.stride()) for x in (whole, whole.mT)]
     if (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()) not in views:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch_npu
 from torch import Tensor
 
 from catlass_templates.chips import ASCEND_950
@@ -77,7 +76,7 @@ def operand(tensor: Tensor) -> Operand:
 
 def check_copy(target: Tensor, source: Tensor) -> None:
     """On Ascend 950, torch_npu's `copy_` takes a private format only on its way to the host."""
-    if runtime.chip().arch != ASCEND_950 or target.is_cpu or target.numel() == 0:
+    if not _is_950() or target.is_cpu or target.numel() == 0:
         return
     if is_fractal(target) or (not source.is_cpu and is_fractal(source)):
         raise RuntimeError(
@@ -86,8 +85,12 @@ def check_copy(target: Tensor, source: Tensor) -> None:
         )
 
 
+def _is_950() -> bool:
+    return runtime.chip().arch == ASCEND_950
+
+
 def _check_cast(tensor: Tensor) -> None:
-    if runtime.chip().arch == ASCEND_950 and not tensor.is_contiguous() and is_fractal(tensor):
+    if _is_950() and not tensor.is_contiguous() and is_fractal(tensor):
         raise RuntimeError(
             "Ascend950 cannot cast or download a non-contiguous tensor in an internal format. "
             "Cast the whole tensor with torch_npu.npu_format_cast, and then take the view."
@@ -104,9 +107,14 @@ def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
     _check_cast(tensor)
     if acl_format == FRACTAL_NZ and tensor.dim() < 2:
         acl_format = ND
-    # Unless internal formats are allowed, torch_npu warns and gives a plain tensor.
-    result = torch_npu.empty_with_format(
-        tensor.shape, dtype=tensor.dtype, device=tensor.device, acl_format=acl_format
+    # Unless internal formats are allowed, torch_npu warns and gives a plain tensor. Ascend 950
+    # never allows them, and its cast does not ask.
+    result = torch.ops.npu.unsafe_empty_with_format(
+        tensor.shape,
+        dtype=tensor.dtype,
+        device=tensor.device,
+        acl_format=acl_format,
+        keep_format=acl_format != FRACTAL_NZ or _is_950(),
     )
     source, target = operand(tensor), operand(result)
 
