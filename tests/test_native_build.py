@@ -38,7 +38,8 @@ def test_a_truncated_library_is_built_again(tmp_path):
     assert ctypes.CDLL(build(recipe(7), tmp_path)).answer() == 7
 
 
-def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path):
+def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="Cannot write"):
         assert ctypes.CDLL(build(recipe(8), tmp_path / "file" / "cache")).answer() == 8

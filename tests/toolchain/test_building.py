@@ -164,7 +164,8 @@ def test_only_a_binary_that_is_asked_for_travels_and_it_needs_no_compiler(
     assert toolchain.kept_binary(key) is None
 
 
-def test_a_binary_is_found_though_the_cache_cannot_be_written(cache):
+def test_a_binary_is_found_though_the_cache_cannot_be_written(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     cache.mkdir()
     (cache / "npu_kernels").touch()
     with pytest.warns(UserWarning, match="Cannot write"):
