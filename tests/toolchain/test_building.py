@@ -164,7 +164,8 @@ def test_only_a_binary_that_is_asked_for_travels_and_it_needs_no_compiler(
     assert toolchain.kept_binary(key) is None
 
 
-def test_a_binary_is_found_though_the_cache_cannot_be_written(cache):
+def test_a_binary_is_found_though_the_cache_cannot_be_written(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     cache.mkdir()
     (cache / "npu_kernels").touch()
     with pytest.warns(UserWarning, match="Cannot write"):
@@ -213,7 +214,7 @@ def test_a_compiler_that_hangs_is_stopped_once_for_all_that_share_the_source(han
 def test_closing_ends_a_compile_and_a_wait_for_another_processs(hanging, cache):
     locked = KernelSource("locked", "int locked;")
     (cache / "npu_kernels").mkdir(parents=True)
-    with filelock.FileLock(cache / f"npu_kernels/{building.recipe(locked, A2).key}.lock"):
+    with filelock.FileLock(cache / f"npu_kernels/{building.recipes(locked, A2)[0].key}.lock"):
         for source in TRIVIAL, locked:
             builders = toolchain.Builders()
             build = builders.submit(lambda source=source: toolchain.build(source, A2))
