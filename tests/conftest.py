@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 
 import on_a_card
@@ -56,3 +57,16 @@ def pytest_runtest_setup(item):
         on_a_card.skip()
     if on_a_card.needs_two_devices(item) and torch.accelerator.device_count() < 2:
         pytest.skip("it needs two devices")
+
+
+@pytest.fixture(autouse=True)
+def same_device_and_stream():
+    """Nothing of ours changes them for its caller, and the tests that follow rely on that."""
+    yield
+    npu = getattr(sys.modules.get("torch"), "npu", None)
+    if npu is None or not npu.is_initialized():
+        return
+    left, default = npu.current_stream(), npu.default_stream(0)
+    if left != default:
+        npu.set_stream(default)
+        pytest.fail(f"It left {left} current.")

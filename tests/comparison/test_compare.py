@@ -84,6 +84,21 @@ def test_what_cannot_be_compared_is_refused():
         compare(lambda: torch.ones(4) + 1)
 
 
+@pytest.mark.simulator
+def test_a_graph_that_replays_our_kernels_is_no_baseline():
+    x, weight, graph = seeded(32, 64).npu(), seeded(64, 48).npu(), torch.npu.NPUGraph()
+    torch_npu_inductor.enable(eager=True, max_candidates=1)
+    try:
+        with config.patch(max_autotune_gemm_backends="CATLASS"):
+            x @ weight
+            with torch.npu.graph(graph):
+                x @ weight
+            with pytest.raises(CannotCompare, match="captured with it"):
+                compare(graph.replay)
+    finally:
+        torch_npu_inductor.enable(eager=False)
+
+
 FROM_A_CARD = '''\
 Name,Type,Duration(us),Input Shapes,Input Formats,Output Shapes,Output Formats
 aclnnMatmul_MatMulV3Common_MatMulV3,MatMulV3,30.0,"""64,128;64,32""",ND;ND,"""128,32""",ND

@@ -44,6 +44,7 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
         torch_npu_inductor.disable()
         with able_to_compile():
             baseline = _profile(step, steps)
+        _refuse_our_kernels(baseline)
         first = len(torch_npu_inductor.report())
         torch_npu_inductor.enable(**chosen)
         tuned = _profile(step, steps)
@@ -59,6 +60,17 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
         baseline_kernels=kernel_times(baseline, steps),
         untuned=untuned_matmuls(tuned, steps, torch_npu_inductor.report()[first:], buckets),
     )
+
+
+def _refuse_our_kernels(baseline: list[Row]) -> None:
+    results = (part for each in torch_npu_inductor.report() for part in (each, *each.ranges))
+    winners = {result.kernel for result in results if result.backend == "catlass"}
+    # A card shows a kernel by its C++ symbol, which holds our namespace.
+    if any(row["Name"] in winners or "npu_inductor" in row["Name"] for row in baseline):
+        raise CannotCompare(
+            "The step runs our kernels even when this package is disabled, as a graph that was "
+            "captured with it does. Give compare() the step that the graph captured."
+        )
 
 
 def _profile(step: Callable[[], object], steps: int) -> list[Row]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from torch_npu_inductor import kernel_text
+from torch_npu_inductor import files, kernel_text
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.toolchain.sources import WholeFile
 
@@ -63,7 +63,7 @@ def _in_string_literal(letter: str) -> str:
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = files.read_at_most(file, _MOST_BYTES + 1)
     except OSError as error:
         raise BadKernel(f"Cannot read {path}: {error.strerror}. Name an Ascend C file.") from None
     if len(content) > _MOST_BYTES:
