@@ -80,6 +80,28 @@ def test_torch_npu_s_passes_and_decompositions():
     check(steps, seeded(N, N, dtype=torch.float32), counts, rtol=1e-3)
 
 
+def test_arithmetic_on_an_arange_has_64_bits():
+    def steps(x):
+        i = torch.arange(len(x), device=x.device)
+        stepped = torch.arange(0, len(x) * 10**9, 10**9, device=x.device)
+        hashed = x[i * 1_000_000_007 % len(x)]
+        return i * 10**9 + x, stepped - x, (i * 40_000).square(), hashed, (i + 2**31 - 3).float()
+
+    check(steps, torch.arange(7))
+    growing = compiled(scaled := lambda x: [torch.arange(len(x), device=x.device) * 10**8 + x])
+    for x in map(torch.arange, (5, 6, 40)):
+        assert_equal(growing(x.npu()), scaled(x))
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cast_to_8_bits_in_a_generated_kernel(dtype):
+    def steps(x):
+        return (x * 2).to(dtype).float() + 1, (x + 1).to(dtype).view(torch.uint8)
+
+    check(steps, seeded(N, N, dtype=torch.float32))
+
+
 def test_copies_stay_copies():
     def steps(x, a, b):
         old = a.clone()

@@ -21,10 +21,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 __all__ = [
     "AlgorithmSelectorCache",
+    "FloorDiv",
     "HigherOrderOperator",
+    "ModularIndexing",
     "OpOverload",
     "V",
     "convert_shape_to_inductor",

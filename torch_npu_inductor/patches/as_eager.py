@@ -11,11 +11,19 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
-from torch._inductor import decomposition, pattern_matcher
+from torch._inductor import decomposition, index_propagation, pattern_matcher
 from torch._inductor.fx_passes import joint_graph, post_grad, pre_grad
 
 from torch_npu_inductor.compat.floats import current_shape_env
-from torch_npu_inductor.inductor.as_eager import floats, operators, passes, patterns, writes
+from torch_npu_inductor.compat.inductor import V
+from torch_npu_inductor.inductor.as_eager import (
+    floats,
+    integers,
+    operators,
+    passes,
+    patterns,
+    writes,
+)
 from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
 from torch_npu_inductor.patches.patch import Patch, takes
 
@@ -101,6 +109,23 @@ def _unless_it_rests_on_a_float(save: Any) -> "staticmethod[..., None]":
             save(*args, **kwargs)
 
     return staticmethod(save_if_general)
+
+
+def _minding_overflow(propagation: Any) -> type:
+    class WithinInt32(propagation):
+        def __init__(self, inner: Any, iter_ranges: Any, indirect_var_ranges: Any) -> None:
+            super().__init__(inner, iter_ranges, indirect_var_ranges)
+            self._iter_ranges = iter_ranges
+
+        def propagate_sympy(self, name: str, args: Any, kwargs: Any) -> Any:
+            result = super().propagate_sympy(name, args, kwargs)
+            if not (result.is_symbolic and "npu" in V.graph.device_types):
+                return result
+            extents = {**self._iter_ranges, **self.indirect_var_ranges}
+            wide = integers.in_int64_if_needed(self._inner, result.value, extents)
+            return result if wide is None else self.wrap(wide)
+
+    return WithinInt32
 
 
 def _whole_on_npu(decompose: Function) -> Function:
@@ -197,6 +222,14 @@ PATCHES = (
         _unless_on_npu,
         looks_right=takes("self"),
         why="it folds `x * 0` to zeros, where eager keeps NaN",
+    ),
+    Patch(
+        "index_propagation.IndexPropagation",
+        lambda: index_propagation,
+        "IndexPropagation",
+        _minding_overflow,
+        looks_right=takes("inner", "iter_ranges", "indirect_var_ranges"),
+        why="it computes `arange(n) * c` as an index, in int32",
     ),
     Patch(
         "graph_compile.tensorify_python_scalars",

@@ -1,7 +1,7 @@
 """Triton's interpreter, with what torch_npu's kernels need beyond it.
 
-triton-ascend allows blocks of any size. Stock Triton's interpreter also mishandles bf16, and it
-combines a reduction's elements one at a time in Python.
+triton-ascend allows blocks of any size. Stock Triton's interpreter also mishandles bf16 and fp8,
+and it combines a reduction's elements one at a time in Python.
 """
 
 import collections
@@ -36,6 +36,8 @@ if not hasattr(interpreter, "_LangPatchScope"):
 _Handle = interpreter.TensorHandle
 _TYPES = {
     torch.bool: tl.int1,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
     **{
         getattr(torch, name): getattr(tl, name)
         for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -46,6 +48,13 @@ _TYPES = {
     },
 }
 _TORCH_TYPES = {triton_type: dtype for dtype, triton_type in _TYPES.items()}
+# numpy lacks these, so Triton keeps their bits.
+_BITS = {
+    torch.bfloat16: torch.uint16,
+    torch.float8_e4m3fn: torch.uint8,
+    torch.float8_e5m2: torch.uint8,
+}
+_CAST_BY_TORCH = {"bf16", "fp16", "fp8e4nv", "fp8e5"}
 
 
 def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> Work:
@@ -122,11 +131,12 @@ def _block(data: Any, dtype: Any) -> Any:
 
 def _to_torch(handle: Any) -> torch.Tensor:
     tensor = torch.from_numpy(np.array(handle.data))
-    return tensor.view(torch.bfloat16) if handle.dtype == tl.bfloat16 else tensor
+    dtype = _TORCH_TYPES.get(handle.dtype)
+    return tensor.view(dtype) if dtype in _BITS else tensor
 
 
 def _from_torch(tensor: torch.Tensor) -> Any:
-    bits = tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor
+    bits = tensor.view(_BITS[tensor.dtype]) if tensor.dtype in _BITS else tensor
     return _Handle(bits.numpy(), _TYPES[tensor.dtype])
 
 
@@ -139,7 +149,7 @@ class _Builder(interpreter.InterpreterBuilder):
 
     def cast_impl(self, source: Any, target: Any) -> Any:
         _charge("cast", source)
-        if not {source.dtype.scalar.name, target.scalar.name} & {"bf16", "fp16"}:
+        if not {source.dtype.scalar.name, target.scalar.name} & _CAST_BY_TORCH:
             return super().cast_impl(source, target)
         return _from_torch(_to_torch(source).to(_TORCH_TYPES[target.scalar]))
 
