@@ -9,6 +9,7 @@ from pathlib import Path
 from catlass_templates import MatmulConfig, Problem
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
 from torch_npu_inductor.tuning.store import Entry
+from torch_npu_inductor.tuning.store.file_format import FORMAT
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 ENTRIES = 100_000
@@ -39,19 +40,23 @@ def write(path: Path) -> None:
     TuningFile(path).merge(Entry(problem, platform, found) for problem in problems)
 
 
-def as_format_1(path: Path) -> None:
+def as_format(version: int, path: Path) -> None:
     document = json.loads(path.read_text())
-    document["torch_npu_inductor_tuning_format"] = 1
-    for entry in document["tuned"][0]["entries"]:
-        del entry["outcome"]["choices"]
+    document["torch_npu_inductor_tuning_format"] = version
+    document.pop("covers", None)
+    if version == 1:
+        for entry in document["tuned"][0]["entries"]:
+            del entry["outcome"]["choices"]
     path.write_text(json.dumps(document))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tuning.json")
-        for version, prepare in (2, write), (1, as_format_1):
-            prepare(path)
+        write(path)
+        for version in range(FORMAT, 0, -1):
+            if version < FORMAT:
+                as_format(version, path)
             told = subprocess.check_output([sys.executable, "-c", OPENING, path], text=True)
             seconds, peak = map(float, told.split())
             print(
