@@ -66,6 +66,8 @@ def same_device_and_stream():
     npu = getattr(sys.modules.get("torch"), "npu", None)
     if npu is None or not npu.is_initialized():
         return
+    # torch_npu keeps this on the device of its first capture, whichever is current later.
+    npu.graph.default_capture_stream = None
     left, default = npu.current_stream(), npu.default_stream(0)
     if left != default:
         npu.set_stream(default)
