@@ -62,15 +62,19 @@ class BlockLoop {
   CATLASS_DEVICE void Run(Tasks tasks) {
     Task task{};
     bool loading = tasks.Next(task);
+    Stagger::Round round = stagger_.template RoundFrom<T>(task.first_k, task, tiling_.k);
     // Everything is inlined, so one call each of Load and Compute keeps the code small.
-    for (int64_t start = stagger_.FirstK(task, tiling_.k), k = start; loading || pending_ > 0;) {
+    for (int64_t k = round.start_k; loading || pending_ > 0;) {
       if (loading) {
-        const int64_t next = k + tiling_.k < task.end_k ? k + tiling_.k : task.first_k;
-        Load(task, k, k == start, next == start);
+        const int64_t next = k + tiling_.k < round.end_k ? k + tiling_.k : round.first_k;
+        const bool last = next == round.start_k && round.end_k == task.end_k;
+        Load(task, k, k == round.start_k && round.first_k == task.first_k, last);
         k = next;
-        if (k == start) {
-          loading = tasks.Next(task);
-          k = start = stagger_.FirstK(task, tiling_.k);
+        if (k == round.start_k) {
+          if (last) loading = tasks.Next(task);
+          const int64_t from = last ? task.first_k : round.end_k;
+          round = stagger_.template RoundFrom<T>(from, task, tiling_.k);
+          k = round.start_k;
         }
       }
       if (!loading || pending_ == tiling_.stages) Compute();

@@ -110,12 +110,23 @@ class Stagger {
     place_ = (core % across * along + core / across * across) % places_;
   }
 
-  CATLASS_DEVICE int64_t FirstK(const Task& task, int64_t step) const {
-    if (place_ == 0) return task.first_k;
-    return task.first_k + CeilDiv(task.end_k - task.first_k, step) * place_ / places_ * step;
+  // The steps from `first_k` to `end_k`, taken from `start_k` on and round again.
+  struct Round {
+    int64_t first_k, start_k, end_k;
+  };
+
+  // A long k takes several rounds, or L2 would drop a tile before the last of its readers came.
+  template <class T>
+  CATLASS_DEVICE Round RoundFrom(int64_t first_k, const Task& task, int64_t step) const {
+    if (place_ == 0) return {first_k, first_k, task.end_k};
+    constexpr int64_t kDepth = kRoundBytes / sizeof(T);
+    const int64_t end_k = Min(first_k + CeilDiv(kDepth, step) * step, task.end_k);
+    return {first_k, first_k + CeilDiv(end_k - first_k, step) * place_ / places_ * step, end_k};
   }
 
  private:
+  static constexpr int64_t kRoundBytes = 32768;  // Of each row of `a`.
+
   int64_t place_ = 0;
   int64_t places_ = 1;
 };

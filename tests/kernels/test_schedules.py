@@ -20,7 +20,8 @@ from kernel_harness import (
 from kernel_strategies import check_drawn, configs, problems
 
 from catlass_templates import DType, MatmulConfig, Problem, Strides, candidates
-from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator import ascendc, runtime
+from torch_npu_inductor.toolchain import Kernel
 
 SMALL = MatmulConfig(32, 48, 64, 32)
 # Each binary is a compile, so the schedules take one dtype of each width between them.
@@ -134,6 +135,30 @@ def test_staggered_cores_take_turns_to_wait_for_hbm():
     assert duration(stagger=True) < 0.9 * duration(stagger=False)
     offered = candidates(Problem.dense(4096, 4096, 4096), A2).fitting
     assert offered[0].stagger and not all(config.stagger for config in offered)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_staggered_cores_go_through_a_long_k_in_rounds(stream):
+    problem = with_bias(Problem.dense(48, 80, 2 * 8192 + 200, DType.FLOAT32), (0, 0, 1))
+    config = MatmulConfig(16, 16, 96, 32, group=2, stagger=True, stream=stream, on_cube=stream)
+    case = Case(problem)
+    launch_cleanly(config.source(problem, A2), A2, case.arguments, 4)
+    case.assert_exact()
+
+
+def test_staggered_cores_still_share_their_tiles_when_l2_is_smaller_than_a_wave():
+    problem = Problem.dense(768, 1024, 150_000, layout="TN")
+    shapes = (768, 1024), (150_000, 768), (150_000, 1024)
+    out, a, b = (torch.empty(shape, dtype=torch.float16, device="npu") for shape in shapes)
+
+    def duration(stagger):
+        config = MatmulConfig(128, 256, 256, 64, group=4, along="n", stagger=stagger)
+        with ascendc.simulate(timing_only=True, chip=A2) as runs:
+            runtime.load().npuSimL2Clear(0)
+            Kernel(config.source(problem, A2), A2)(out, a.T, b)
+        return runs[0].duration_ns
+
+    assert duration(stagger=True) < duration(stagger=False)
 
 
 def test_small_matrices_are_loaded_together():
