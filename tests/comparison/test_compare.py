@@ -11,7 +11,7 @@ from torch._inductor import config
 import torch_npu_inductor
 from torch_npu_inductor import Comparison, TuningResult, compare, patches, settings
 from torch_npu_inductor.comparison import CannotCompare, KernelTime, UntunedMatmul
-from torch_npu_inductor.comparison.kernel_details import kernel_times, untuned_matmuls
+from torch_npu_inductor.comparison.kernel_details import gaps_us, kernel_times, untuned_matmuls
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.simulator import control
 
@@ -64,6 +64,31 @@ def test_an_eager_step_takes_the_same_time_and_leaves_us_disabled():
     assert found.tuned_us == found.baseline_us > 0
     assert [(x.op, x.m, x.n, x.k, x.calls) for x in found.untuned] == [("addmm", 16, 16, 32, 1)]
     assert not patches.is_enabled()
+
+
+@pytest.mark.simulator
+def test_it_counts_the_launches_gaps_and_memory_that_a_step_saves():
+    x = torch.ones(1 << 20, device="npu")
+    held = torch.npu.memory_allocated()
+    found = compare(lambda: x + 3 if patches.is_enabled() else x + 1 + 1 + 1, steps=2)
+    assert (found.baseline_launches, found.launches) == (3, 1)
+    assert found.baseline_gaps_us >= 2 and found.gaps_us == 0
+    assert round((found.baseline_peak_bytes - found.peak_bytes) / 2**20) == 4
+    assert found.peak_bytes <= held + (5 << 20)
+    assert f"{found.peak_bytes / 2**20:,.1f}" in str(found).partition("peak memory")[2]
+
+
+def test_gaps_leave_out_overlaps_and_the_time_between_steps():
+    spans = [(1, 0.5, 10), (1, 2, 3), (1, 12.75, 1), (2, 500, 1), (2, 502, 1)]
+    rows = [
+        {
+            "Step Id": step,
+            "Start Time(us)": f"1764246877073{start:07.3f}\t",
+            "Duration(us)": f"{us}",
+        }
+        for step, start, us in spans
+    ]
+    assert gaps_us(rows, steps=2) == (2.25 + 1) / 2
 
 
 @pytest.mark.parametrize("failing_call", [0, 4, 7])

@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 
 from torch_npu_inductor.comparison.result import KernelTime, Kind, UntunedMatmul
 from torch_npu_inductor.csv_text import unguarded
@@ -30,6 +31,18 @@ def kernel_times(rows: Sequence[Row], steps: int) -> tuple[KernelTime, ...]:
         for (name, kind), each in times.items()
     ]
     return tuple(sorted(kernels, key=lambda kernel: -kernel.time_us))
+
+
+def gaps_us(rows: Sequence[Row], steps: int) -> float:
+    """Within one step, on each device. Kernels on several streams may overlap."""
+    ended: dict[object, Decimal] = {}
+    total = Decimal()  # A card's times count from 1970, where a float has no digit to spare.
+    for row in sorted(rows, key=lambda row: Decimal(row["Start Time(us)"])):
+        step, start = (row.get("Step Id"), row.get("Device_id")), Decimal(row["Start Time(us)"])
+        before = ended.get(step, start)
+        total += max(start - before, Decimal())
+        ended[step] = max(before, start + Decimal(row["Duration(us)"]))
+    return float(total) / steps
 
 
 def untuned_matmuls(

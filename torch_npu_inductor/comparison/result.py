@@ -6,7 +6,7 @@ from typing import Literal
 
 Kind = Literal["vendor matmul", "CATLASS", "Triton", "other"]
 BASELINE, TUNED = "torch_npu alone", "with CATLASS tuning"
-_KERNELS_SHOWN = 4  # Of each run.
+_KERNELS_SHOWN = 3  # Of each run.
 _UNTUNED_SHOWN = 5
 _NAME_WIDTH = 52
 
@@ -42,6 +42,12 @@ class Comparison:
     kernels: tuple[KernelTime, ...]
     baseline_kernels: tuple[KernelTime, ...]
     untuned: tuple[UntunedMatmul, ...]
+    gaps_us: float = 0
+    """The time between a step's first kernel and its last in which none ran."""
+    baseline_gaps_us: float = 0
+    peak_bytes: int = 0
+    """The most that tensors held at once, the model's own included."""
+    baseline_peak_bytes: int = 0
 
     @property
     def baseline_us(self) -> float:
@@ -51,6 +57,14 @@ class Comparison:
     @property
     def tuned_us(self) -> float:
         return sum(kernel.time_us for kernel in self.kernels)
+
+    @property
+    def baseline_launches(self) -> float:
+        return sum(kernel.calls for kernel in self.baseline_kernels)
+
+    @property
+    def launches(self) -> float:
+        return sum(kernel.calls for kernel in self.kernels)
 
     @property
     def unit(self) -> str:
@@ -79,7 +93,11 @@ class Comparison:
         if others := every - shown.keys():
             rows[f"{len(others)} more"] = others
         rows["all kernels"] = every
-        width = min(max(map(len, rows)), _NAME_WIDTH)
+        totals = {
+            "gaps between them": (self.baseline_gaps_us, self.gaps_us),
+            "peak memory, MiB": (self.baseline_peak_bytes / 2**20, self.peak_bytes / 2**20),
+        }
+        width = min(max(map(len, [*rows, *totals])), _NAME_WIDTH)
         lines = [
             f"{'':{width}}{BASELINE:>22}{TUNED:>22}",
             f"{'kernel':{width}}" + f"{'calls':>8}{self.unit:>14}" * 2,
@@ -87,6 +105,7 @@ class Comparison:
         for label, names in rows.items():
             cells = (_cells([kernel for kernel in run if kernel.name in names]) for run in runs)
             lines.append(f"{shortened(label):{width}}{''.join(cells)}".rstrip())
+        lines += [f"{label:{width}}{a:22,.1f}{b:22,.1f}" for label, (a, b) in totals.items()]
         return "\n".join([*lines, *self._untuned_lines(), self.verdict])
 
     def _untuned_lines(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs a step under torch_npu's profiler, first with torch_npu alone and then with this package."""
 
 import csv
+import gc
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch_npu
 
 import torch_npu_inductor
 from torch_npu_inductor import installation, patches, settings
-from torch_npu_inductor.comparison.kernel_details import Row, kernel_times, untuned_matmuls
+from torch_npu_inductor.comparison.kernel_details import Row, gaps_us, kernel_times, untuned_matmuls
 from torch_npu_inductor.comparison.result import Comparison
 from torch_npu_inductor.compat import profiler
 from torch_npu_inductor.compat.baseline import able_to_compile
@@ -43,11 +44,11 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
     try:
         torch_npu_inductor.disable()
         with able_to_compile():
-            baseline = _profile(step, steps)
+            baseline, baseline_peak = _profile(step, steps)
         _refuse_our_kernels(baseline)
         first = len(torch_npu_inductor.report())
         torch_npu_inductor.enable(**chosen)
-        tuned = _profile(step, steps)
+        tuned, peak = _profile(step, steps)
     finally:
         if was_enabled:
             torch_npu_inductor.enable(**chosen)
@@ -59,6 +60,10 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
         kernels=kernel_times(tuned, steps),
         baseline_kernels=kernel_times(baseline, steps),
         untuned=untuned_matmuls(tuned, steps, torch_npu_inductor.report()[first:], buckets),
+        gaps_us=gaps_us(tuned, steps),
+        baseline_gaps_us=gaps_us(baseline, steps),
+        peak_bytes=peak,
+        baseline_peak_bytes=baseline_peak,
     )
 
 
@@ -73,9 +78,15 @@ def _refuse_our_kernels(baseline: list[Row]) -> None:
         )
 
 
-def _profile(step: Callable[[], object], steps: int) -> list[Row]:
-    """The kernels of `steps` calls in which nothing was tuned: tuning launches kernels too."""
-    for _ in range(_WARM_UP_STEPS - 1):
+def _profile(step: Callable[[], object], steps: int) -> tuple[list[Row], int]:
+    """The kernels of `steps` calls in which nothing was tuned, and the peak of memory.
+
+    Tuning launches kernels too. The peak includes a graph's capture, as a replay allocates nothing.
+    """
+    step()
+    gc.collect()  # Compiling leaves tensors in cycles.
+    torch_npu.npu.reset_peak_memory_stats()
+    for _ in range(_WARM_UP_STEPS - 2):
         step()
     for _ in range(_ATTEMPTS):
         rows, tuned_meanwhile = _profile_once(step, steps)
@@ -91,7 +102,7 @@ def _profile(step: Callable[[], object], steps: int) -> list[Row]:
             "torch_npu's profiler saw no kernel. Check that the step computes on npu, "
             "and that the profiler printed no error above."
         )
-    return rows
+    return rows, torch_npu.npu.max_memory_allocated()
 
 
 def _profile_once(step: Callable[[], object], steps: int) -> tuple[list[Row], bool]:
