@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import vendor_times
 
-from torch_npu_inductor.simulator.clock import fitted, matmul_model, vector_model
+from torch_npu_inductor.simulator.clock import attention_model, fitted, matmul_model, vector_model
 from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
 from torch_npu_inductor.simulator.clock.launch import Launch
 
 TARGETS = {"float": 0.12, "replayed": None, "int8": 0.20, "grouped": None, "vector": 0.25}
-TABLES = ("LAUNCH", "MATMUL", "VECTOR", "OPERATORS")
+TARGETS |= {"attention": 0.25}
+TABLES = ("LAUNCH", "MATMUL", "VECTOR", "OPERATORS", "ATTENTION")
 # Where each search starts, so that no fit depends on the last.
 START = {
     "LAUNCH": {"cube_core_ns": 100, "vector_core_ns": 20, "mixed_ns": 2000},
@@ -29,6 +30,8 @@ START = {
     },
     "VECTOR": {"latency_ns": 700, "bytes_per_cycle": 50, "overlap": 3},
 }
+ATTENTION = {"setup_ns": 3000, "task_ns": 1000, "cube_efficiency": 0.7, "wide_slowdown": 1.5}
+ATTENTION |= {"passes": 12, "mask_passes": 3, "overlap": 3}
 OVERHEAD = {"setup_ns": 1500, "core_ns": 50, "row_ns": 50, "passes": 10}
 # This SoC's profiles reach its nominal peak, and are alone in being slow below 8 rows.
 SOCS = {
@@ -53,7 +56,9 @@ class Times:
         self.measured_ns = np.array([row.time_us * 1e3 for row in rows])
         groups = collections.defaultdict(list)
         for index, row in enumerate(rows):
-            groups[row.chip, row.kind if row.family == "vector" else None].append(index)
+            groups[row.chip, row.kind if row.family in ("vector", "attention") else None].append(
+                index
+            )
         self._groups = []
         for (chip, kind), indices in groups.items():
             works = [rows[index].work for index in indices]
@@ -71,8 +76,12 @@ class Times:
             if kind is None:
                 times[indices] = matmul_model.time_ns(work, missed, chip, fit, launch)
                 continue
-            overhead = vector_model.Overhead(**constants["OPERATORS"].get(kind, {}))
             hbm_ns = missed / (chip.hbm_gb_s * fit.hbm_efficiency)
+            if kind == "attention":
+                its_rates = attention_model.Rates(**constants["ATTENTION"])
+                times[indices] = attention_model.time_ns(work, hbm_ns, chip, its_rates, launch)
+                continue
+            overhead = vector_model.Overhead(**constants["OPERATORS"].get(kind, {}))
             times[indices] = vector_model.time_ns(work, overhead, hbm_ns, chip, rates, launch)
         return np.log(times / self.measured_ns)
 
@@ -88,7 +97,7 @@ def given_constants(folder, arch):
 
 def fit(rows, given):
     """The constants of one architecture, from its rows that are not set aside."""
-    rows = [row for row in rows if not row.set_aside]
+    rows = [row for row in rows if not row.set_aside and row.family != "attention"]
     start = {(table, name): value for table in START for name, value in START[table].items()}
     for row in rows:
         if row.family == "vector" and row.kind != "elementwise":
@@ -115,6 +124,18 @@ def fit(rows, given):
     named = {" ".join(path): value for path, value in start.items()}
     values = fit_constants(lambda x: times.errors(nested(x)), named, weights, PULL_TO_START)
     return nested(values, 3)
+
+
+def fit_attention(rows, constants):
+    """It comes second, so that attention's rows move no constant that the others share."""
+    rows = [row for row in rows if not row.set_aside and row.family == "attention"]
+    times = Times(rows)
+
+    def errors(values):
+        return times.errors(constants | {"ATTENTION": dict(zip(ATTENTION, values, strict=True))})
+
+    values = fit_constants(errors, ATTENTION, MOST_VOTES**0.5 / len(rows), PULL_TO_START)
+    return {name: float(f"{value:.3g}") for name, value in zip(ATTENTION, values, strict=True)}
 
 
 def report(rows, constants):
@@ -148,15 +169,19 @@ def write(fits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the tables of published times")
-    parser.add_argument("--write", action="store_true", help="fit again, and keep the constants")
+    parser.add_argument(
+        "--write", nargs="?", const="all", choices=("all", "attention"), help="fit these again"
+    )
     options = parser.parse_args()
     everything, fits = vendor_times.read(options.folder), {}
     for arch in fitted.LAUNCH:
         rows = [row for row in everything if row.chip.arch.number == arch]
         fits[arch] = {table: getattr(fitted, table)[arch] for table in TABLES}
         fits[arch]["SOCS"] = fitted.SOCS
-        if options.write:
+        if options.write == "all":
             fits[arch] = fit(rows, given_constants(options.folder, arch))
+        if options.write:
+            fits[arch]["ATTENTION"] = fit_attention(rows, fits[arch])
         print(f"{rows[0].chip.arch.name}, simulated against measured:")
         report(rows, fits[arch])
     if options.write:

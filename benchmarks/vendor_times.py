@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from catlass_templates import Chip, chip_named
+from torch_npu_inductor.simulator.clock.attention_model import Attention, work_of
 from torch_npu_inductor.simulator.clock.launch import GAP_NS
 from torch_npu_inductor.simulator.clock.matmul_model import Matmul, cube_slowdown
 from torch_npu_inductor.simulator.clock.vector_model import Job
@@ -51,9 +52,9 @@ class Row(NamedTuple):
     table: str
     chip: Chip
     family: str
-    """float, int8, grouped or vector; or replayed, for float matmuls that events timed."""
+    """float, int8, grouped, vector or attention; or replayed, for matmuls that events timed."""
     kind: str
-    work: Matmul | Job
+    work: Matmul | Job | Attention
     missed_bytes: float
     time_us: float
     shape: tuple[int, ...]
@@ -66,7 +67,7 @@ class Row(NamedTuple):
 
 
 def read(folder: Path) -> list[Row]:
-    readers = _in_model, _serving, _training, _matmuls_alone, _operators_alone
+    readers = _in_model, _serving, _training, _matmuls_alone, _operators_alone, _attention
     return [row for reader in readers for row in reader(folder)]
 
 
@@ -218,3 +219,49 @@ def _operators_alone(folder: Path) -> Iterator[Row]:
                 exact = chip.arch.number != 2201 and attributes.get("approximate") == "none"
                 op = "ExactGelu" if exact else op
                 yield _vector("cann-bench", chip, op, inputs, [], row["time_us"])
+
+
+def _attention(folder: Path) -> Iterator[Row]:
+    """Those inside served models are left out: no table says how long their sequences were."""
+    for row in table(folder, "vendor_ops.csv"):
+        if row["op"] not in ("mha", "gqa", "mla") or not row["kernels"]:
+            continue
+        attributes, shapes = json.loads(row["attrs"]), _shapes(row["input_shapes"])
+        if attributes.get("inputLayout") == "BNSD":
+            shapes = [(b, s, n, d) for b, n, s, d in shapes]
+        half = len(shapes) // 2  # MLA's queries and keys each come in two parts.
+        (batch, queries, heads, _), (_, keys, key_heads, value_size) = shapes[0], shapes[-1]
+        chip, causal = _chip(row), attributes["is_causal"]
+        work = work_of(
+            chip,
+            key_heads=batch * key_heads,
+            heads=batch * heads,
+            queries=queries,
+            keys=keys,
+            features=sum(shape[-1] for shape in shapes[:half]) + value_size,
+            masked=causal,
+            first_visible=1 + keys - queries if causal else None,
+        )
+        read, written = 2 * sum(map(math.prod, shapes)), 2 * batch * queries * heads * value_size
+        missed, time_us = _missed("cann-bench", chip, read, 0, written), float(row["time_us"])
+        yield Row("cann-bench", chip, "attention", "attention", work, missed, time_us, shapes[0])
+    for row in table(folder, "training_kernels.csv"):
+        if row["profile"] != "llm_train_rank0" or "FlashAttentionScore" not in row["op"]:
+            continue
+        (query, key, *others), chip = _shapes(row["input_shapes"]), _chip(row)
+        outputs = _tensors(row["output_shapes"], row["output_dtypes"])
+        shapes = [*others, *(output.shape for output in outputs)]
+        batch, heads, length, _ = next(x for x in shapes if len(x) == 4)  # The softmax's maxima.
+        work = work_of(
+            chip,
+            key_heads=batch * heads * key[-1] // query[-1],
+            heads=batch * heads,
+            queries=length,
+            keys=length,
+            features=2 * query[-1] // heads,
+            masked=True,
+            first_visible=1,  # Its mask has the size that stands for a causal one.
+            backward=row["op"].endswith("Grad"),
+        )
+        missed, time_us = sum(output.bytes for output in outputs), float(row["median_us"])
+        yield Row("training", chip, "attention", "attention", work, missed, time_us, query)

@@ -161,6 +161,59 @@ def test_only_the_soc_that_was_measured_so_is_slow_below_eight_rows():
     assert slowdown("Ascend910B1") <= 1 < 1.5 < slowdown("Ascend910B4-1")
 
 
+def attention_us(heads=8, key_heads=8, queries=2048, **options):
+    query = empty(1, heads, queries, 128)
+    key = empty(1, key_heads, 2048, 128)
+    flush()
+    return busy_us(
+        lambda: torch_npu.npu_fusion_attention(query, key, key, heads, "BNSD", **options)
+    )
+
+
+def test_attention_skips_only_the_keys_that_a_mode_or_a_window_hides():
+    mask = empty(2048, 2048, dtype=torch.bool)
+    dense, causal = attention_us(atten_mask=mask), attention_us(atten_mask=mask, sparse_mode=2)
+    assert 0.5 * dense < causal < 0.8 * dense
+    assert attention_us(atten_mask=mask, next_tockens=0) == pytest.approx(causal, abs=0.01)
+    assert causal < attention_us() < dense
+
+
+def test_decoding_reads_the_keys_of_grouped_heads_once():
+    assert attention_us(64, 8, queries=1) < 0.6 * attention_us(64, 64, queries=1)
+
+
+INDEXED_WRITES = {
+    "index_copy_": lambda cache, at, new: cache.index_copy_(1, at, new),
+    "index_add_": lambda cache, at, new: cache.index_add_(1, at, new),
+    "index_fill_": lambda cache, at, new: cache.index_fill_(1, at, 1.0),
+    "index_put_": lambda cache, at, new: cache.__setitem__((slice(None), at), new),
+    "scatter_": lambda cache, at, new: cache.scatter_(1, at.expand(new.shape), new),
+}
+
+
+@pytest.mark.parametrize("write", INDEXED_WRITES.values(), ids=INDEXED_WRITES)
+def test_an_indexed_write_costs_what_it_touches(write):
+    def time_us(slots, rows):
+        cache, new = empty(64, slots, 128), empty(64, rows, 128)
+        at = torch.tensor([3], device="npu") if rows == 1 else torch.arange(rows, device="npu")
+        flush()
+        return busy_us(lambda: write(cache, at, new))
+
+    assert time_us(1024, 1) == pytest.approx(time_us(16, 1), abs=0.01)
+    assert time_us(1024, 128) > 2 * time_us(1024, 1)
+
+
+def test_timing_only_skips_large_float_work_but_no_integers():
+    x = torch.ones(2048, 1024, device="npu")
+    total, largest = torch.zeros(2048, device="npu"), torch.ones(2048, device="npu").long()
+    with control.timing_only():
+        torch.sum(x, 1, out=total)
+        torch.argmax(x, 1, out=largest)
+        drawn = torch.multinomial((x * 2).softmax(1), 1)
+    assert not total.any() and not largest.any()
+    assert 0 <= drawn.min() <= drawn.max() < 1024
+
+
 def test_timing_only_skips_arithmetic_and_keeps_the_time():
     x, out = empty(64, 64).fill_(1), empty(64, 64).fill_(7)
     skipped = busy_us(lambda: torch.mm(x, x, out=out))

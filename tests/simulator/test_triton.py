@@ -139,3 +139,25 @@ def test_a_users_kernel_runs_and_cannot_leave_device_memory():
     assert_same(function(x.npu(), 1), x.cummax(0).values)
     with pytest.raises(RuntimeError, match="not in one device allocation"):
         function(x.npu(), 1 << 26).cpu()
+
+
+def test_a_few_programs_give_a_large_kernel_s_time_and_integers_are_still_computed():
+    x = torch.ones(8 << 20, device="npu")
+
+    def run(function, timing_only):
+        torch._dynamo.reset()
+        compiled = torch.compile(function, options={"fx_graph_cache": False})
+        before = control.counters()
+        runtime.load().npuSimL2Clear(0)
+        with control.timing_only(timing_only):
+            result = compiled(x)
+        return result, (control.counters() - before).busy_us
+
+    def in_place(x):
+        x.add_(3).sqrt_()
+
+    run(torch.neg, True)  # A process's first compile copies Inductor's own constants.
+    _, sampled_us = run(in_place, True)
+    assert (x == 2).sum().item() == len(x) // 2
+    assert run(in_place, False)[1] == pytest.approx(sampled_us, abs=0.01)
+    assert torch.equal(run(lambda x: (x * 8).int(), True)[0], (x * 8).int())

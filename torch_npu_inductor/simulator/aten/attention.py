@@ -9,10 +9,10 @@ import torch_npu
 from torch import Tensor
 
 from torch_npu_inductor.compat import dispatcher
-from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten import randomness
 from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
-from torch_npu_inductor.simulator.clock import operator_clock
+from torch_npu_inductor.simulator.clock import attention_model, matmul_model, operator_clock
 from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
@@ -77,7 +77,7 @@ def _forward(name: str, device: int, call: Arguments) -> tuple[Any, ...]:
         seeds = torch.tensor([seed]), torch.tensor([0])
         return [_from_heads(result, call["input_layout"]), maximum, total, *seeds]
 
-    _launch(name, device, call, compute, [output, *statistics, *state], products=2)
+    _launch(name, device, call, compute, [output, *statistics, *state], backward=False)
     return output, *statistics, query.new_empty(0), *(state or (draw(), 0, 0))
 
 
@@ -96,7 +96,7 @@ def _backward(name: str, device: int, call: Arguments) -> tuple[Any, ...]:
         return [_from_heads(part, layout) for part in grads]
 
     grads = [call[part].new_empty(call[part].shape) for part in ("query", "key", "value")]
-    _launch(name, device, call, compute, grads, products=5)
+    _launch(name, device, call, compute, grads, backward=True)
     return *grads, grads[0].new_empty(0), grads[0].new_empty((), dtype=torch.float32)
 
 
@@ -106,20 +106,44 @@ def _launch(
     call: Arguments,
     compute: Callable[[Arguments], list[Tensor]],
     results: list[Tensor],
-    products: int,
+    backward: bool,
 ) -> None:
-    query, key, _ = _operands_by_head(call)
-    flops, dtype = 2 * products * query.numel() * key.shape[2], query.dtype
+    work = _work(call, backward)
     kept, outputs = snapshot(call), snapshot(results)
     ranges = [(operand.address, operand.bytes) for operand in find([kept, outputs], Operand)]
 
     def body(run: tasks.Run) -> float:
-        values = compute(replace(kept, Operand, lambda operand: operand.on_host()))
-        for output, value in zip(outputs, values, strict=False):
-            output.write(value)
-        return operator_clock.streaming_ns(run.device, ranges, flops, dtype)
+        if not run.timing_only:
+            values = compute(replace(kept, Operand, lambda operand: operand.on_host()))
+            for output, value in zip(outputs, values, strict=False):
+                output.write(value)
+        return operator_clock.attention_ns(run.device, ranges, work)
 
     tasks.launch(name, device, body, call=(kept, outputs))
+
+
+def _work(call: Arguments, backward: bool) -> attention_model.Attention:
+    """Only a mode or a window lets it skip keys: it cannot know what a mask holds."""
+    query, key, value = _operands_by_head(call)
+    (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    chip, masked = runtime.chip(), call["atten_mask"] is not None
+    first_visible = {
+        _WINDOW: 1 + call["next_tockens"],
+        _CAUSAL_FROM_TOP: 1,
+        _CAUSAL_FROM_BOTTOM: 1 + keys - queries,
+    }
+    return attention_model.work_of(
+        chip,
+        key_heads=batch * key_heads,
+        heads=batch * heads,
+        queries=queries,
+        keys=keys,
+        features=size + value.shape[-1],
+        masked=masked,
+        first_visible=first_visible.get(call["sparse_mode"]) if masked else None,
+        backward=backward,
+        slowdown=matmul_model.cube_slowdown(chip, query.dtype.itemsize),
+    )
 
 
 def _to_heads(tensor: Tensor, layout: str, heads: int) -> Tensor:

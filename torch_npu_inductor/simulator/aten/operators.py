@@ -21,6 +21,7 @@ _META = torch.device("meta")
 _HALVES = (torch.float16, torch.bfloat16)
 # These accumulate in fp32 on a card, and are slow or lossy in 16 bits on a CPU.
 _WIDENED = ("conv", "layer_norm", "batch_norm", "group_norm", "pool", "_softmax_backward_data")
+_LARGE_BYTES = 1 << 22
 _META_ERRORS = (RuntimeError, AssertionError, IndexError, TypeError, ValueError)
 
 
@@ -48,6 +49,16 @@ def snapshot(value: Any) -> Any:
     )
 
 
+def may_skip(written: list[Operand]) -> bool:
+    """In a timing-only run. Integers may be indices that later work depends on."""
+    return all(operand.dtype.is_floating_point for operand in written)
+
+
+def is_large(kept: Arguments) -> bool:
+    """A small copy or sum costs little, and may carry a setting such as a learning rate."""
+    return any(operand.bytes > _LARGE_BYTES for operand in find(kept, Operand))
+
+
 class HostOperator:
     """The device kernel of `overload`. `compute` stands in where the CPU has no kernel for it."""
 
@@ -72,6 +83,7 @@ class HostOperator:
         self._random = torch.Tag.nondeterministic_seeded in overload.tags
         matmul = operator_costs.is_matmul(schema.name)
         self._arithmetic = matmul or torch.Tag.pointwise in overload.tags
+        self._reads = not (self._random or schema.name == "aten::fill_")
         self._widened = matmul or any(part in schema.name for part in _WIDENED)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,11 +101,14 @@ class HostOperator:
         results, fresh = self._allocate(device, arguments, *plan)
         kept, outputs = snapshot(arguments), [Operand.of(tensor) for tensor in fresh]
         cost = self._cost(kept, outputs)
-        # Integers may be indices that later work depends on, so they are always computed.
-        skippable = self._arithmetic and all(t.is_floating_point() for t in find(results, Tensor))
+        written = [*outputs, *find([kept.get(name) for name in self._written], Operand)]
+        skippable = may_skip(written) and (self._arithmetic or (self._reads and is_large(kept)))
 
         def body(run: tasks.Run) -> float:
-            if not (run.timing_only and skippable):
+            if run.timing_only and self._name == "aten::multinomial":  # Its weights may be junk.
+                evenly = {"self": torch.ones(kept["self"].shape)}
+                _store(self._evaluate(kept | evenly, seed), outputs)
+            elif not (run.timing_only and skippable):
                 _store(self._evaluate(kept, seed), outputs)
             return cost(run.device)
 

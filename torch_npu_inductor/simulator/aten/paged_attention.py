@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64, uint8
 
-from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten.operators import Arguments, snapshot
 from torch_npu_inductor.simulator.aten.quant_operators import (
     VendorCall,
@@ -20,7 +20,7 @@ from torch_npu_inductor.simulator.aten.quant_operators import (
     ranges_of,
     vendor_kernels,
 )
-from torch_npu_inductor.simulator.clock import operator_clock
+from torch_npu_inductor.simulator.clock import attention_model, operator_clock
 
 _LAYOUTS = ("TND", "BSH", "BSND", "BNSD")
 _DEFAULT_MASK, _WHOLE_MASK, _CAUSAL_FROM_BOTTOM = 0, 1, 3
@@ -88,21 +88,37 @@ def _attend(call: VendorCall) -> tuple[Tensor, Tensor]:
     call.require((out.shape, out.dtype) == (query.shape, query.dtype), "out must be like query")
     kept, target, dtype = snapshot(call.arguments), snapshot(out), query.dtype
     heads, size = _by_head(query, call["input_layout"], call["num_heads"]).shape[2:]
-    flops = 4 * heads * size * sum(len(part.queries) * len(part.keys) for part in sequences)
+    each = [_work(call, part, size) for part in sequences]
+    work = attention_model.Attention(*map(sum, zip(*each, strict=True)))
     key_bytes = sum(len(part.keys) for part in sequences) * _key_heads(call) * size * dtype.itemsize
     ranges = ranges_of(kept["query"], target)
     ranges += [(kept[name].address, min(key_bytes, kept[name].bytes)) for name in ("key", "value")]
 
     def body(run: tasks.Run) -> float:
-        given = on_host(kept)
-        results = _by_head(target.on_host().zero_(), given["input_layout"], heads)
-        for sequence in sequences:
-            if sequence.queries and sequence.keys:
-                _rows(results, sequence.batch, sequence.queries).copy_(_attention(given, sequence))
-        return operator_clock.streaming_ns(run.device, ranges, flops, dtype)
+        if not run.timing_only:
+            given = on_host(kept)
+            results = _by_head(target.on_host().zero_(), given["input_layout"], heads)
+            for part in sequences:
+                if part.queries and part.keys:
+                    _rows(results, part.batch, part.queries).copy_(_attention(given, part))
+        return operator_clock.attention_ns(run.device, ranges, work)
 
     tasks.launch(call.name, call.device, body, call=(kept, target))
     return out, statistics
+
+
+def _work(call: VendorCall, sequence: _Sequence, size: int) -> attention_model.Attention:
+    queries, keys = len(sequence.queries), len(sequence.keys)
+    return attention_model.work_of(
+        runtime.chip(),
+        key_heads=_key_heads(call),
+        heads=call["num_heads"],
+        queries=queries,
+        keys=keys,
+        features=2 * size,
+        masked=call["atten_mask"] is not None,
+        first_visible=1 + keys - queries if call["sparse_mode"] == _CAUSAL_FROM_BOTTOM else None,
+    )
 
 
 def _check_attention(call: VendorCall) -> None:

@@ -13,7 +13,13 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.simulator import runtime, tasks
-from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
+from torch_npu_inductor.simulator.aten.operators import (
+    Arguments,
+    is_large,
+    may_skip,
+    operand_device,
+    snapshot,
+)
 from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, operator_costs
 from torch_npu_inductor.simulator.operands import Operand, find, replace
 from torch_npu_inductor.simulator.runtime import NotSimulated
@@ -75,8 +81,10 @@ class VendorCall:
         cost = operator_costs.cost_of(self.name, kept, targets)
 
         def body(run: tasks.Run) -> float:
-            for target, value in zip(targets, find(compute(on_host(kept)), Tensor), strict=True):
-                target.write(value)
+            if not (run.timing_only and may_skip(targets) and is_large(kept)):
+                values = find(compute(on_host(kept)), Tensor)
+                for target, value in zip(targets, values, strict=True):
+                    target.write(value)
             return cost(run.device)
 
         tasks.launch(self.name, self.device, body, call=(kept, targets))

@@ -50,6 +50,26 @@ OPERATORS: dict[int, dict[str, dict[str, float]]] = {
         "softmax": {"setup_ns": 909.0, "core_ns": 22.6, "row_ns": 0.915, "passes": 6.14},
     },
 }
+ATTENTION: dict[int, dict[str, float]] = {
+    2201: {
+        "setup_ns": 14700.0,
+        "task_ns": 2030.0,
+        "cube_efficiency": 1.0,
+        "wide_slowdown": 1.0,
+        "passes": 9.92,
+        "mask_passes": 6.25,
+        "overlap": 1.25,
+    },
+    3510: {
+        "setup_ns": 7490.0,
+        "task_ns": 473.0,
+        "cube_efficiency": 1.0,
+        "wide_slowdown": 2.29,
+        "passes": 5.25,
+        "mask_passes": 2.9,
+        "overlap": 4.42,
+    },
+}
 SOCS: dict[str, dict[str, float]] = {
     "Ascend910B4-1": {
         "cube_efficiency": 1.0,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_npu_inductor.simulator import runtime
-from torch_npu_inductor.simulator.clock import matmul_model, vector_model
+from torch_npu_inductor.simulator.clock import attention_model, matmul_model, vector_model
 from torch_npu_inductor.simulator.clock.launch import TaskTime, launch_on
 
 Ranges = Sequence[tuple[int, int]]
@@ -25,7 +25,7 @@ def streaming_ns(
     cube_rate = fit.cube_efficiency * chip.peak_fp16_tflops * 1e3
     work_ns = max(
         sum(size for _, size in ranges) / l2_rate,
-        _missed_bytes(device, ranges) / (fit.hbm_efficiency * chip.hbm_gb_s),
+        _hbm_ns(_missed_bytes(device, ranges)),
         flops * matmul_model.cube_slowdown(chip, dtype.itemsize) / cube_rate,
     )
     launch_ns = launch_on(chip).time_ns(chip.cube_cores, 0)
@@ -42,10 +42,22 @@ def matmul_ns(device: int, ranges: Ranges, matmul: matmul_model.Matmul) -> TaskT
     return _matmul_ns(matmul, _missed_bytes(device, ranges))
 
 
+def attention_ns(device: int, ranges: Ranges, work: attention_model.Attention) -> TaskTime:
+    chip = runtime.chip()
+    hbm_ns, rates = _hbm_ns(_missed_bytes(device, ranges)), attention_model.rates_on(chip)
+    time_ns = attention_model.time_ns(work, hbm_ns, chip, rates, launch_on(chip))
+    cores = int(attention_model.cores_for(work, chip))
+    return TaskTime(time_ns, cores, 2 * cores)
+
+
+def _hbm_ns(missed_bytes: int) -> float:
+    chip = runtime.chip()
+    return missed_bytes / (matmul_model.coefficients(chip).hbm_efficiency * chip.hbm_gb_s)
+
+
 @functools.lru_cache(maxsize=1024)
 def _vector_ns(job: vector_model.Job, kind: str, missed_bytes: int) -> TaskTime:
-    chip = runtime.chip()
-    hbm_ns = missed_bytes / (matmul_model.coefficients(chip).hbm_efficiency * chip.hbm_gb_s)
+    chip, hbm_ns = runtime.chip(), _hbm_ns(missed_bytes)
     overhead, rates = vector_model.overhead_of(kind, chip), vector_model.rates_on(chip)
     time_ns = vector_model.time_ns(job, overhead, hbm_ns, chip, rates, launch_on(chip))
     return TaskTime(time_ns, 0, int(vector_model.cores_for(job, chip)))

@@ -27,6 +27,11 @@ _MATMULS = {
 _CONVOLUTIONS = ("aten::convolution", "aten::_convolution", "aten::convolution_backward")
 # These read only as much of their first operand as they write.
 _GATHERS = ("aten::embedding", "aten::index_select", "aten::index", "aten::gather", "aten::take")
+# In place, these touch only the indexed part of their first operand.
+_INDEXED_WRITES = (
+    *("index_copy", "index_add", "index_fill", "index_put", "index_put_impl", "put"),
+    *("scatter", "scatter_add", "scatter_reduce"),
+)
 
 
 def is_matmul(name: str) -> bool:
@@ -42,6 +47,11 @@ def cost_of(name: str, arguments: dict[str, Any], outputs: list[Operand]) -> Cal
         return lambda device: operator_clock.matmul_ns(device, ranges, matmul)
     if name in _GATHERS:
         ranges[0] = ranges[0][0], min(ranges[0][1], ranges[-1][1])
+        return lambda device: operator_clock.streaming_ns(device, ranges)
+    in_place = name.endswith("_") or arguments.get("out", False) == arguments.get("self")
+    if in_place and name.partition("::")[2].strip("_") in _INDEXED_WRITES:
+        target, touched = ranges[0], _indexed_elements(name, arguments) * operands[0].dtype.itemsize
+        ranges = [(target[0], min(target[1], touched)), *(x for x in ranges if x != target)]
         return lambda device: operator_clock.streaming_ns(device, ranges)
     if name in _CONVOLUTIONS:
         weight = arguments["weight"]
@@ -60,6 +70,22 @@ def pitch(matrix: Operand) -> int:
     """The elements from one row in memory to the next; 0 for a vector, and for FRACTAL_NZ."""
     plain = type(matrix) is Operand and len(matrix.shape) > 1 and 1 not in matrix.shape[-2:]
     return max(matrix.strides[-2:]) if plain else 0
+
+
+def _indexed_elements(name: str, arguments: dict[str, Any]) -> int:
+    """Of `self`. A mask is taken to choose them all."""
+    shape = list(arguments["self"].shape)
+    if "indices" in arguments:
+        given = {axis: x for axis, x in enumerate(arguments["indices"]) if x is not None}
+        if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+            return math.prod(shape)
+        chosen = torch.broadcast_shapes(*(index.shape for index in given.values()))
+        return math.prod([*chosen, *(n for axis, n in enumerate(shape) if axis not in given)])
+    indices = math.prod(arguments["index"].shape)
+    if not (name.startswith("aten::index") and shape):
+        return indices
+    shape[arguments["dim"]] = indices
+    return int(math.prod(shape))
 
 
 def _stored_shape(operand: Operand) -> tuple[int, ...]:

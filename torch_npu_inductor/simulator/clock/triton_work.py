@@ -13,10 +13,16 @@ class Work(NamedTuple):
     """Floating-point elements, counted once for each pass over them."""
     moved: list[tuple[int, int]]
     """Which tensor argument was read or written, and how many of its bytes, each counted once."""
+    writes_integers: bool
+    """They may be indices that later work depends on, so they are always computed."""
 
     @classmethod
     def of(
-        cls, element_passes: int, traffic: Mapping[tuple[str, int], int], arguments: Any
+        cls,
+        element_passes: int,
+        traffic: Mapping[tuple[str, int], int],
+        arguments: Any,
+        writes_integers: bool,
     ) -> "Work":
         """`traffic` has the bytes of each access, by its direction and its lowest address."""
         tensors = list(find(arguments, Operand))
@@ -26,7 +32,7 @@ class Work(NamedTuple):
             if below:
                 moved[max(below)[-1], direction] += size
         once = [(i, min(size, tensors[i].bytes)) for (i, _), size in moved.items()]
-        return cls(element_passes, once)
+        return cls(element_passes, once, writes_integers)
 
     def time_ns(self, device: int, arguments: Any) -> float:
         tensors = list(find(arguments, Operand))

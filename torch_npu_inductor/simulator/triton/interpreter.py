@@ -54,19 +54,35 @@ _BITS = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
 }
+_PROGRAMS_SAMPLED = 4
 _CAST_BY_TORCH = {"bf16", "fp16", "fp8e4nv", "fp8e5"}
 
 
-def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> Work:
-    """Runs every program of a `triton.jit` function on device memory."""
+def run(
+    kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], timing_only: bool = False
+) -> Work:
+    """Runs a `triton.jit` function on device memory.
+
+    If only its time is wanted, a few programs from all over a large grid stand for the rest.
+    """
     _Builder.vector_elements, _Builder.traffic = 0, collections.Counter()
-    _execute(kernel, grid, arguments, _Builder)
-    return Work.of(_Builder.vector_elements, _Builder.traffic, arguments)
+    _Builder.writes_integers = False
+    programs, scale = list(itertools.product(*map(range, grid))), 1.0
+    if timing_only and len(programs) > _PROGRAMS_SAMPLED:
+        middles = (np.arange(_PROGRAMS_SAMPLED) + 0.5) * len(programs) / _PROGRAMS_SAMPLED
+        sample = [programs.pop(int(place)) for place in reversed(middles)]
+        _execute(kernel, grid, sample, arguments, _Builder)
+        if not _Builder.writes_integers:
+            programs, scale = [], math.prod(grid) / len(sample)
+    _execute(kernel, grid, programs, arguments, _Builder)
+    traffic = {access: round(size * scale) for access, size in _Builder.traffic.items()}
+    passes = round(_Builder.vector_elements * scale)
+    return Work.of(passes, traffic, arguments, _Builder.writes_integers)
 
 
 def rehearse(kernel: Any, arguments: dict[str, Any]) -> None:
     """Runs one program with no access to memory, which checks its types and shapes."""
-    _execute(kernel, (1, 1, 1), arguments, _BuilderWithoutMemory)
+    _execute(kernel, (1, 1, 1), [(0, 0, 0)], arguments, _BuilderWithoutMemory)
 
 
 def placeholder(kind: str) -> Any:
@@ -77,12 +93,18 @@ def placeholder(kind: str) -> Any:
     return Operand(0, _TORCH_TYPES[dtype.element_ty], (), ())
 
 
-def _execute(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], kind: type) -> None:
+def _execute(
+    kernel: Any,
+    grid: tuple[int, ...],
+    programs: list[tuple[int, ...]],
+    arguments: dict[str, Any],
+    kind: type,
+) -> None:
     builder = interpreter.interpreter_builder
     with _interpreting(kind), np.errstate(all="ignore"):
         values = {p.name: _parameter(p, arguments[p.name]) for p in kernel.params}
         builder.set_grid_dim(*grid)
-        for index in itertools.product(*map(range, grid)):
+        for index in programs:
             builder.set_grid_idx(*index)
             kernel(**values)
 
@@ -144,6 +166,7 @@ class _Builder(interpreter.InterpreterBuilder):
     """Converts and computes bf16 by value, and refuses addresses outside device memory."""
 
     vector_elements = 0
+    writes_integers = False
     traffic: collections.Counter[tuple[str, int]]
     """Bytes, by direction and by the lowest address of an access."""
 
@@ -220,6 +243,7 @@ class _BuilderWithoutMemory(_Builder):
 
 def _access(direction: str, pointers: Any, mask: Any) -> None:
     """Checks a load or a store, and counts its bytes."""
+    _Builder.writes_integers |= direction == "write" and not pointers.get_element_ty().is_floating()
     used = pointers.data if mask.data.all() else pointers.data[mask.data]
     if used.size == 0:
         return

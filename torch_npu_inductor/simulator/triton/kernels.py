@@ -63,12 +63,12 @@ class InterpretedKernel:
         blocks, grid = self._tiling(arguments)
 
         sizes = tuple(value for value in arguments.values() if isinstance(value, int))
-        # Integers may be indices that later work depends on, so they are always computed.
-        skippable = all(part.dtype.is_floating_point for part in find(arguments, Operand))
 
         def body(run: tasks.Run) -> float:
-            if not (run.timing_only and skippable and sizes in self._work):
-                self._work[sizes] = triton_interpreter.run(self.fn, grid, blocks | arguments)
+            known = self._work.get(sizes)
+            if not (run.timing_only and known and not known.writes_integers):
+                values = blocks | arguments
+                self._work[sizes] = triton_interpreter.run(self.fn, grid, values, run.timing_only)
             return self._work[sizes].time_ns(run.device, arguments)
 
         kernel_name = self.inductor_meta.get("kernel_name", self.fn.__name__)
