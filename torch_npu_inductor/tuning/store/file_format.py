@@ -24,7 +24,7 @@ MOST_BYTES = 256 << 20
 _LOSERS_KEPT = 8
 _FIX = "Restore it, or name another file; it has not been changed."
 
-Line = bytes | msgspec.Raw
+Line = bytes | msgspec.Raw | old_formats.InFractals
 Section = tuple[tuple[str, str], ...]  # Its `valid_for`; empty for problems only recorded.
 
 
@@ -197,8 +197,8 @@ def _check_version(version: object, name: object) -> None:
 
 def entry_of(section: Section, line: Line) -> Entry:
     if not section:
-        return Entry(msgspec.json.decode(line, type=Problem))
-    tuned = msgspec.json.decode(line, type=_Tuned)
+        return Entry(msgspec.json.decode(bytes(line), type=Problem))
+    tuned = msgspec.json.decode(bytes(line), type=_Tuned)
     outcome = tuned.outcome
     # JSON gives keys no order, and tools sort them.
     times_us = dict(sorted(outcome.times_us.items(), key=lambda pair: pair[::-1]))
@@ -262,7 +262,7 @@ def render(contents: Contents) -> bytes:
 
     def lines(section: Section) -> list[bytes]:
         shelves = sections.get(section, {}).values()
-        return sorted(msgspec.json.format(line, indent=0) for each in shelves for line in each)
+        return sorted(msgspec.json.format(bytes(x), indent=0) for each in shelves for x in each)
 
     tuned = (
         b'{"valid_for": %s,\n     "entries": %s}'

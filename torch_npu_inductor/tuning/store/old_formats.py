@@ -28,6 +28,19 @@ def as_json(content: bytes) -> bytes:
     return content if is_plain else _NOT_JSON.sub(rb'\1"\2"', content)
 
 
+class InFractals(msgspec.Struct, gc=False):
+    """The entry that a line of format 1 implies. Most are never asked for, so it is made late."""
+
+    line: msgspec.Raw
+
+    def __bytes__(self) -> bytes:
+        entry = msgspec.json.decode(self.line)
+        entry["problem"]["b_format"] = Format.FRACTAL_NZ.value
+        for choice in entry["outcome"].get("choices", {}).values():
+            choice.pop("binary", None)  # It was verified on another weight.
+        return msgspec.json.encode(entry)
+
+
 class Upgrade:
     """Is shown a file's sections and entries in turn, and adds what those of format 1 implied.
 
@@ -40,8 +53,8 @@ class Upgrade:
         self._version, self._shelf = version, shelf
         self._platform: Platform = {}
         self._is_format_1 = False
-        self._for_both: list[tuple[Platform, int, object, msgspec.Raw]] = []
-        self._in_fractals: set[object] = set()
+        self._for_both: list[tuple[Platform, int, int, msgspec.Raw]] = []
+        self._in_fractals: set[int] = set()
 
     def with_roles(self, problem: Any, line: msgspec.Raw) -> msgspec.Raw:
         """Format 1 told a matmul's group list and scales by their places, and 2 kept its lines."""
@@ -70,21 +83,17 @@ class Upgrade:
             return
         shelf = self._shelf(problem)
         dtypes = problem.dtype, problem.out_dtype, problem.bias_dtype, problem.lists_sizes
-        key = shelf, dtypes, *(self._platform[name] for name in HARD_KEYS)
+        key = hash((shelf, dtypes, *map(self._platform.get, HARD_KEYS)))
         if is_fractal:
             self._in_fractals.add(key)
         else:
             self._for_both.append((self._platform, shelf, key, line))
 
-    def implied_entries(self) -> Iterator[tuple[Platform, int, bytes]]:
+    def implied_entries(self) -> Iterator[tuple[Platform, int, InFractals]]:
         """Each with its shelf. A weight that has since been tuned in FRACTAL_NZ needs none."""
         for platform, shelf, key, line in self._for_both:
             if key not in self._in_fractals:
-                entry = msgspec.json.decode(line)
-                entry["problem"]["b_format"] = Format.FRACTAL_NZ.value
-                for choice in entry["outcome"].get("choices", {}).values():
-                    choice.pop("binary", None)  # It was verified on another weight.
-                yield platform, shelf, msgspec.json.encode(entry)
+                yield platform, shelf, InFractals(line)
 
 
 def _could_be_fractal(problem: Any) -> bool:

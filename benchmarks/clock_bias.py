@@ -1,0 +1,76 @@
+"""Both clocks against runs that timed an open kernel and the vendor's operator side by side.
+
+    python benchmarks/clock_bias.py open_kernels.csv
+
+docs/clock.md describes the table and the method.
+"""
+
+import argparse
+import itertools
+import zlib
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import vendor_times
+from clock_error import CHIPS, cold_and_warm_us, config_of
+
+from catlass_templates import DType, Problem, chip_named
+from torch_npu_inductor.simulator.clock import matmul_model
+from torch_npu_inductor.simulator.clock.launch import GAP_NS
+
+LEAST_LARGE_M = 1024
+# Its kernel seems to have run on 20 of the chip's 24 cores.
+DOUBTFUL_SOURCE = "pto-kernels-plots B2"
+ERROR_TARGET, RATIO_TARGET = 0.05, 0.04
+
+
+class Pair(NamedTuple):
+    """Each time is the kernel's and then the vendor's, in µs."""
+
+    is_large: bool
+    set_aside: bool
+    measured: tuple[float, float]
+    simulated: tuple[float, float]
+
+
+def simulate(row: dict[str, str]) -> Pair:
+    m, n, k = shape = tuple(int(row[side]) for side in "mnk")
+    is_transposed, chip = row["layout_b"] == "nk", chip_named(CHIPS.get(row["chip"], row["chip"]))
+    problem = Problem.dense(m, n, k, DType.FLOAT16, "NT" if is_transposed else "NN")
+    kernel_us, _ = cold_and_warm_us(problem, config_of(row, m, n), chip)
+    matmul = matmul_model.Matmul(m, n, k, a_pitch=k, b_pitch=k if is_transposed else n)
+    vendor_us = matmul_model.task_time(matmul, 2 * (m * k + n * k + m * n), chip) / 1e3
+    gap_us = GAP_NS / 1e3 * ("event" in row["timing"])
+    measured = float(row["time_us"]) - gap_us, float(row["vendor_time_us"]) - gap_us
+    set_aside = zlib.crc32(repr(shape).encode()) % 3 == 0
+    return Pair(m >= LEAST_LARGE_M, set_aside, measured, (kernel_us, vendor_us))
+
+
+def cells(pairs: list[Pair]) -> str:
+    errors = (median(x.simulated[side] / x.measured[side] - 1 for x in pairs) for side in (0, 1))
+    measured = median(x.measured[0] / x.measured[1] for x in pairs)
+    simulated = median(x.simulated[0] / x.simulated[1] for x in pairs)
+    signed = " | ".join(f"{error:+.0%}" for error in errors)
+    return f"{len(pairs)} | {signed} | {measured:.2f} | {simulated:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table", type=Path, help="a CSV file of open kernels' times")
+    path = parser.parse_args().table
+    rows = vendor_times.table(path.parent, path.name)
+    pairs = [simulate(x) for x in rows if x["vendor_time_us"] and x["source"] != DOUBTFUL_SOURCE]
+    print(
+        "| m | Rows | Count | Kernels' clock | Vendor's clock | Measured ratio | Simulated ratio |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for is_large, set_aside in itertools.product((True, False), repeat=2):
+        if chosen := [x for x in pairs if (x.is_large, x.set_aside) == (is_large, set_aside)]:
+            size, kind = "Large" if is_large else "Small", "Set aside" if set_aside else "Others"
+            print(f"| {size} | {kind} | {cells(chosen)} |")
+    print(f"\nTargets: errors within {ERROR_TARGET:.0%}, and the ratios within {RATIO_TARGET}.")
+
+
+if __name__ == "__main__":
+    main()
