@@ -48,8 +48,7 @@ def cost_of(name: str, arguments: dict[str, Any], outputs: list[Operand]) -> Cal
     if name in _GATHERS:
         ranges[0] = ranges[0][0], min(ranges[0][1], ranges[-1][1])
         return lambda device: operator_clock.streaming_ns(device, ranges)
-    in_place = name.endswith("_") or arguments.get("out", False) == arguments.get("self")
-    if in_place and name.partition("::")[2].strip("_") in _INDEXED_WRITES:
+    if _writes_by_index(name, arguments):
         target, touched = ranges[0], _indexed_elements(name, arguments) * operands[0].dtype.itemsize
         ranges = [(target[0], min(target[1], touched)), *(x for x in ranges if x != target)]
         return lambda device: operator_clock.streaming_ns(device, ranges)
@@ -70,6 +69,12 @@ def pitch(matrix: Operand) -> int:
     """The elements from one row in memory to the next; 0 for a vector, and for FRACTAL_NZ."""
     plain = type(matrix) is Operand and len(matrix.shape) > 1 and 1 not in matrix.shape[-2:]
     return max(matrix.strides[-2:]) if plain else 0
+
+
+def _writes_by_index(name: str, arguments: dict[str, Any]) -> bool:
+    if name.partition("::")[2].strip("_") not in _INDEXED_WRITES:
+        return False
+    return name.endswith("_") or bool(arguments.get("out") == arguments["self"])
 
 
 def _indexed_elements(name: str, arguments: dict[str, Any]) -> int:
