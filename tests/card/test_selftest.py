@@ -36,6 +36,7 @@ def test_every_case_fits_every_chip():
         assert [case.config.why_not(case.problem, chip) for case in cases] == [None] * len(cases)
 
 
+@pytest.mark.thorough
 def test_every_family_passes(selftest):
     done, report = selftest("--json")
     assert [(k["family"], k["failure"]) for k in report["kernels"] if k["failure"]] == []

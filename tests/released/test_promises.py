@@ -156,6 +156,7 @@ def assert_runs_strictly(path, calls, eager_calls, expected):
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_the_second_releases_file_runs_strictly(tmp_path):
     expected = json.loads((FIXTURES / "format_2_kernels.json").read_text())
     calls = released_program_2.compiled_calls(), released_program_2.eager_calls()

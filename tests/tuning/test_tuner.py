@@ -218,6 +218,7 @@ def test_kernels_are_still_verified_and_measured_when_aten_crashes():
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_under_the_mask_2_3_workers_get_2_and_3():
     script = """
         import pathlib, torch, torch_npu_inductor
