@@ -7,7 +7,6 @@ docs/clock.md describes the table and the method.
 
 import argparse
 import itertools
-import zlib
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -43,7 +42,7 @@ def simulate(row: dict[str, str]) -> Pair:
     vendor_us = matmul_model.task_time(matmul, 2 * (m * k + n * k + m * n), chip) / 1e3
     gap_us = GAP_NS / 1e3 * ("event" in row["timing"])
     measured = float(row["time_us"]) - gap_us, float(row["vendor_time_us"]) - gap_us
-    set_aside = zlib.crc32(repr(shape).encode()) % 3 == 0
+    set_aside = vendor_times.is_set_aside(shape)
     return Pair(m >= LEAST_LARGE_M, set_aside, measured, (kernel_us, vendor_us))
 
 

@@ -56,9 +56,8 @@ class Times:
         self.measured_ns = np.array([row.time_us * 1e3 for row in rows])
         groups = collections.defaultdict(list)
         for index, row in enumerate(rows):
-            groups[row.chip, row.kind if row.family in ("vector", "attention") else None].append(
-                index
-            )
+            kind = None if isinstance(row.work, matmul_model.Matmul) else row.kind
+            groups[row.chip, kind].append(index)
         self._groups = []
         for (chip, kind), indices in groups.items():
             works = [rows[index].work for index in indices]

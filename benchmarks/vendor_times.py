@@ -62,8 +62,13 @@ class Row(NamedTuple):
 
     @property
     def set_aside(self) -> bool:
-        """A third of the shapes, on every chip and for every m, which no fit sees."""
-        return zlib.crc32(repr(self.shape).encode()) % 3 == 0
+        """On every chip and for every m."""
+        return is_set_aside(self.shape)
+
+
+def is_set_aside(shape: tuple[int, ...]) -> bool:
+    """A third of the shapes, which no fit sees."""
+    return zlib.crc32(repr(shape).encode()) % 3 == 0
 
 
 def read(folder: Path) -> list[Row]:
