@@ -214,6 +214,13 @@ def test_timing_only_skips_large_float_work_but_no_integers():
     assert 0 <= drawn.min() <= drawn.max() < 1024
 
 
+def test_timing_only_draws_by_the_weights_that_were_given():
+    weights = torch.eye(64)[5].to("npu")
+    with control.timing_only():
+        drawn = torch.multinomial(weights, 20, replacement=True)
+    assert drawn.tolist() == [5] * 20
+
+
 def test_timing_only_skips_arithmetic_and_keeps_the_time():
     x, out = empty(64, 64).fill_(1), empty(64, 64).fill_(7)
     skipped = busy_us(lambda: torch.mm(x, x, out=out))

@@ -105,8 +105,8 @@ class HostOperator:
         skippable = may_skip(written) and (self._arithmetic or (self._reads and is_large(kept)))
 
         def body(run: tasks.Run) -> float:
-            if run.timing_only and self._name == "aten::multinomial":  # Its weights may be junk.
-                evenly = {"self": torch.ones(kept["self"].shape)}
+            if run.timing_only and self._name == "aten::multinomial" and is_large(kept):
+                evenly = {"self": torch.ones(kept["self"].shape)}  # Its softmax was skipped.
                 _store(self._evaluate(kept | evenly, seed), outputs)
             elif not (run.timing_only and skippable):
                 _store(self._evaluate(kept, seed), outputs)
