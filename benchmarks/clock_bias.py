@@ -12,11 +12,10 @@ from statistics import median
 from typing import NamedTuple
 
 import vendor_times
-from clock_error import CHIPS, cold_and_warm_us, config_of
+from clock_error import cold_and_warm_us, config_of
 
-from catlass_templates import DType, Problem, chip_named
+from catlass_templates import DType, Problem
 from torch_npu_inductor.simulator.clock import matmul_model
-from torch_npu_inductor.simulator.clock.launch import GAP_NS
 
 LEAST_LARGE_M = 1024
 # Its kernel seems to have run on 20 of the chip's 24 cores.
@@ -34,16 +33,14 @@ class Pair(NamedTuple):
 
 
 def simulate(row: dict[str, str]) -> Pair:
-    m, n, k = shape = tuple(int(row[side]) for side in "mnk")
-    is_transposed, chip = row["layout_b"] == "nk", chip_named(CHIPS.get(row["chip"], row["chip"]))
-    problem = Problem.dense(m, n, k, DType.FLOAT16, "NT" if is_transposed else "NN")
-    kernel_us, _ = cold_and_warm_us(problem, config_of(row, m, n), chip)
-    matmul = matmul_model.Matmul(m, n, k, a_pitch=k, b_pitch=k if is_transposed else n)
-    vendor_us = matmul_model.task_time(matmul, 2 * (m * k + n * k + m * n), chip) / 1e3
-    gap_us = GAP_NS / 1e3 * ("event" in row["timing"])
-    measured = float(row["time_us"]) - gap_us, float(row["vendor_time_us"]) - gap_us
-    set_aside = vendor_times.is_set_aside(shape)
-    return Pair(m >= LEAST_LARGE_M, set_aside, measured, (kernel_us, vendor_us))
+    vendor = vendor_times.beside_open_kernel(row)
+    m, n, k = vendor.shape
+    problem = Problem.dense(m, n, k, DType.FLOAT16, "NT" if row["layout_b"] == "nk" else "NN")
+    kernel_us, _ = cold_and_warm_us(problem, config_of(row, m, n), vendor.chip)
+    vendor_us = matmul_model.task_time(vendor.work, vendor.missed_bytes, vendor.chip) / 1e3
+    gap_us = float(row["vendor_time_us"]) - vendor.time_us
+    measured = float(row["time_us"]) - gap_us, vendor.time_us
+    return Pair(m >= LEAST_LARGE_M, vendor.set_aside, measured, (kernel_us, vendor_us))
 
 
 def cells(pairs: list[Pair]) -> str:

@@ -16,33 +16,32 @@ from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
 from torch_npu_inductor.simulator.clock.launch import Launch
 
 TARGETS = {"float": 0.12, "replayed": None, "int8": 0.20, "grouped": None, "vector": 0.25}
-TARGETS |= {"attention": 0.25}
-TABLES = ("LAUNCH", "MATMUL", "VECTOR", "OPERATORS", "ATTENTION")
+TARGETS |= {"paired": None, "attention": 0.25}
+TABLES = ("LAUNCH", "MEMORY", "MATMUL", "VECTOR", "OPERATORS", "ATTENTION")
 # Where each search starts, so that no fit depends on the last.
 START = {
     "LAUNCH": {"cube_core_ns": 100, "vector_core_ns": 20, "mixed_ns": 2000},
-    "MATMUL": {
-        "l2_bytes_per_cycle": 110,
-        "overlap": 2,
-        "step_cycles": 400,
-        "misalignment": 0.4,
-        "scaling_passes": 5,
-    },
-    "VECTOR": {"latency_ns": 700, "bytes_per_cycle": 50, "overlap": 3},
+    "MEMORY": {"conflict_slowdown": 1.3, "overlap": 3},
+    "MATMUL": {"mixed_step_ns": 100, "waiting": 0.5, "misalignment": 0.4, "scaling_passes": 5},
+    "VECTOR": {"latency_ns": 700, "core_gb_s": 80, "overlap": 3},
 }
 ATTENTION = {"setup_ns": 3000, "task_ns": 1000, "cube_efficiency": 0.7, "wide_slowdown": 1.5}
 ATTENTION |= {"passes": 12, "mask_passes": 3, "overlap": 3}
 OVERHEAD = {"setup_ns": 1500, "core_ns": 50, "row_ns": 50, "passes": 10}
-# This SoC's profiles reach its nominal peak, and are alone in being slow below 8 rows.
-SOCS = {
-    "Ascend910B4-1": {"cube_efficiency": 0.95, "l2_bytes_per_cycle": 130, "few_rows_slowdown": 1.5}
-}
-# HBM is as fast as on the kernels' clock. The cube is as efficient as in the long replays, which
-# show the vendor at its best: the kernels' clock does not slow under load either.
+# This SoC's profiles are alone in being slow below 8 rows.
+SOCS = {"Ascend910B4-1": {"few_rows_slowdown": 1.5}}
+# docs/clock.md gives the source of each. MATMUL's are the kernels' clock's.
 GIVEN = {
-    2201: {("MATMUL", "hbm_efficiency"): 0.79, ("MATMUL", "cube_efficiency"): 0.876},
-    # No profile of float matmuls is published. These come from pto-kernels-plots' host times.
-    3510: {("MATMUL", "hbm_efficiency"): 0.98, ("MATMUL", "cube_efficiency"): 0.999},
+    2201: {
+        "MEMORY": {"transfer_mhz": 1850, "miss_ns": 2.1, "l2_gb_s": 192}
+        | {"hbm_efficiency": 0.868, "most_fill_gb_s": 1390},
+        "MATMUL": {"core_gb_s": 263, "step_ns": 259},
+    },
+    3510: {
+        "MEMORY": {"transfer_mhz": 1650, "miss_ns": 0, "l2_gb_s": 165, "conflict_slowdown": 1}
+        | {"hbm_efficiency": 0.98, "most_fill_gb_s": 4000},
+        "MATMUL": {"core_gb_s": 175, "step_ns": 0, "waiting": 0},
+    },
 }
 # A source weighs as the root of its rows, up to this many, so that none outvotes the others.
 MOST_VOTES = 36
@@ -71,27 +70,31 @@ class Times:
         times = np.empty_like(self.measured_ns)
         for chip, kind, indices, work, missed in self._groups:
             own = constants["SOCS"].get(chip.name, {})
-            fit = matmul_model.Coefficients(**constants["MATMUL"] | own)
+            fit = matmul_model.Coefficients(**constants["MEMORY"] | constants["MATMUL"] | own)
             if kind is None:
                 times[indices] = matmul_model.time_ns(work, missed, chip, fit, launch)
                 continue
-            hbm_ns = missed / (chip.hbm_gb_s * fit.hbm_efficiency)
             if kind == "attention":
                 its_rates = attention_model.Rates(**constants["ATTENTION"])
+                hbm_ns = fit.misses_ns(missed, chip)
                 times[indices] = attention_model.time_ns(work, hbm_ns, chip, its_rates, launch)
                 continue
             overhead = vector_model.Overhead(**constants["OPERATORS"].get(kind, {}))
-            times[indices] = vector_model.time_ns(work, overhead, hbm_ns, chip, rates, launch)
+            times[indices] = vector_model.time_ns(work, overhead, missed, chip, rates, launch, fit)
         return np.log(times / self.measured_ns)
 
 
-def given_constants(folder, arch):
+def given_constants(folder, arch, fits):
     """Those that are not searched for. The empty kernel gives two of the launch's."""
     empty = vendor_times.table(folder, "empty_kernel.csv")
     blocks, times_us = ([float(row[name]) for row in empty] for name in ("blocks", "time_us"))
     core_us, fixed_us = np.polyfit(blocks, times_us, 1)
-    given = GIVEN[arch] | {("LAUNCH", "fixed_ns"): fixed_us * 1e3}
-    return given | ({("LAUNCH", "vector_core_ns"): core_us * 1e3} if arch == 2201 else {})
+    given = {(table, n): x for table, values in GIVEN[arch].items() for n, x in values.items()}
+    given["LAUNCH", "fixed_ns"] = fixed_us * 1e3
+    if arch == 2201:
+        return given | {("LAUNCH", "vector_core_ns"): core_us * 1e3}
+    # No profile of its float matmuls is published.
+    return given | {("MEMORY", "overlap"): fits[2201]["MEMORY"]["overlap"]}
 
 
 def fit(rows, given):
@@ -178,7 +181,7 @@ def main():
         fits[arch] = {table: getattr(fitted, table)[arch] for table in TABLES}
         fits[arch]["SOCS"] = fitted.SOCS
         if options.write == "all":
-            fits[arch] = fit(rows, given_constants(options.folder, arch))
+            fits[arch] = fit(rows, given_constants(options.folder, arch, fits))
         if options.write:
             fits[arch]["ATTENTION"] = fit_attention(rows, fits[arch])
         print(f"{rows[0].chip.arch.name}, simulated against measured:")

@@ -129,4 +129,4 @@ def floor_us(tiling, problem, chip):
     arithmetic = batch * m * n * k * slowdown / rates["cube"] / busy
     a_reads, b_reads = 1 if tiling.a_slots else across, 1 if tiling.b_slots else down
     loads = batch * (m * a_reads + n * b_reads) * k * size / rates["l2"] / cores
-    return max(arithmetic, loads) / chip.mhz
+    return max(arithmetic / chip.mhz, loads / rates["transfer_mhz"])

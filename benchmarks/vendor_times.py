@@ -22,6 +22,7 @@ from torch_npu_inductor.simulator.fit_matmul_model import missed_bytes
 CHIPS = {
     "A3_or_910B1": chip_named("Ascend910B1"),
     "Ascend910B_24core": chip_named("Ascend910B1"),
+    "A2A3_24core": chip_named("Ascend910B1"),
     "AtlasA3": chip_named("Ascend910_9382"),
     "A2A3_24core_1800MHz": chip_named("Ascend910B2"),
     "A2A3_20core_1650MHz": dataclasses.replace(chip_named("Ascend910B4"), mhz=1650),
@@ -52,13 +53,13 @@ class Row(NamedTuple):
     table: str
     chip: Chip
     family: str
-    """float, int8, grouped, vector or attention; or replayed, for matmuls that events timed."""
+    """float, int8, grouped, vector or attention; replayed or paired, for matmuls that events timed."""
     kind: str
     work: Matmul | Job | Attention
     missed_bytes: float
     time_us: float
     shape: tuple[int, ...]
-    """Of the weight, or else of the first input."""
+    """Of the weight, or else of the first input. A paired run has few weights, so it has m too."""
 
     @property
     def set_aside(self) -> bool:
@@ -72,7 +73,8 @@ def is_set_aside(shape: tuple[int, ...]) -> bool:
 
 
 def read(folder: Path) -> list[Row]:
-    readers = _in_model, _serving, _training, _matmuls_alone, _operators_alone, _attention
+    matmuls = _matmuls_alone, _beside_open_kernels
+    readers = _in_model, _serving, _training, *matmuls, _operators_alone, _attention
     return [row for reader in readers for row in reader(folder)]
 
 
@@ -114,6 +116,7 @@ def _matmul(source: str, chip: Chip, matmul: Matmul, time_us: str) -> Row:
     matmul = matmul._replace(slowdown=cube_slowdown(chip, size))
     sizes = m * k * size, n * k * size, m * n * max(size, 2)
     missed = _missed(source, chip, *(batch * part for part in sizes))
+    missed -= matmul.bypasses * batch * sizes[1]
     family = "int8" if size == 1 else "grouped" if matmul.mixed else "float"
     return Row(source, chip, family, family, matmul, missed, float(time_us), (n, k))
 
@@ -207,6 +210,18 @@ def _matmuls_alone(folder: Path) -> Iterator[Row]:
                 yield Row("replays", chip, "replayed", "float", matmul, missed, time_us, (n, k))
 
 
+def _beside_open_kernels(folder: Path) -> Iterator[Row]:
+    return (beside_open_kernel(x) for x in table(folder, "open_kernels.csv") if x["vendor_time_us"])
+
+
+def beside_open_kernel(row: dict[str, str]) -> Row:
+    m, n, k = shape = tuple(int(row[side]) for side in "mnk")
+    matmul = Matmul(m, n, k, a_pitch=k, b_pitch=k if row["layout_b"] == "nk" else n)
+    time_us = float(row["vendor_time_us"]) - GAP_NS / 1e3 * ("event" in row["timing"])
+    cold = 2 * (m * k + n * k + m * n)
+    return Row("open kernels", _chip(row), "paired", "float", matmul, cold, time_us, shape)
+
+
 def _operators_alone(folder: Path) -> Iterator[Row]:
     for row in table(folder, "vendor_ops.csv"):
         chip, attributes, op = _chip(row), json.loads(row["attrs"]), row["kernels"][:-2]
@@ -216,7 +231,7 @@ def _operators_alone(folder: Path) -> Iterator[Row]:
             (m, k), bounds = x.shape, itertools.pairwise([0, *attributes["group_list"]])
             n, busy = weight.elements // weight.shape[0] // k, sum(a < b for a, b in bounds)
             pitches = {"a_pitch": k, "b_pitch": weight.shape[-1]}
-            matmul = Matmul(m / busy, n, k, busy, x.itemsize, mixed=True, **pitches)
+            matmul = Matmul(m / busy, n, k, busy, x.itemsize, mixed=True, **pitches).grouped()
             yield _matmul("cann-bench", chip, matmul, row["time_us"])
         elif op in FUNCTIONS and op != "Transpose":
             inputs = _tensors(row["input_shapes"], dtypes)

@@ -11,6 +11,9 @@ from catlass_templates.errors import UnknownChip
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CUBE_FP16_FLOP_PER_CYCLE = 8192
+CONFLICTING_PITCH_BYTES = (
+    32 * KIB
+)  # On Atlas A2, rows that far apart get in each other's way in L2.
 
 
 @dataclass(frozen=True)

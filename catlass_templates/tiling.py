@@ -40,6 +40,8 @@ class Tiling:
     """Unless 0, the most cube cores to start. A few can saturate HBM, and they start sooner."""
     lead: int = 0
     """The tiles that each core takes from the originals while the operands are being repacked."""
+    bypass: bool = False
+    """Tiles of `b` that only one core reads come straight from HBM, past the L2."""
 
 
 def ceil_div(size: int, part: int) -> int:

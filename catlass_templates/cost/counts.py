@@ -49,8 +49,10 @@ class Waves(NamedTuple):
     a_share: Array  # Of the tiles, those that load it.
     b_share: Array
     missed_lines: Array  # That a core waits for, whether it or another fetches them.
-    l2_bytes: Array
+    l2_bytes: Array  # All that the cores move, whether L2 holds it or not.
+    conflicting: Array  # The share of those in rows that get in each other's way there.
     hbm_bytes: Array
+    bypassing_bytes: Array  # Of those.
     a_burst: Burst
     b_burst: Burst
 

@@ -25,6 +25,7 @@ _TRAITS: tuple[tuple[float, Callable[[Tiling], Hashable]], ...] = (
     (0.03, lambda c: (c.repack, c.lead > 0)),
     (0.01, lambda c: c.cores),
     (0.02, lambda c: c.stagger),
+    (0.03, lambda c: c.bypass),
     (0.015, lambda c: c),
 )
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from catlass_templates.chips import ATLAS_A2, Chip
+from catlass_templates.chips import ATLAS_A2, CONFLICTING_PITCH_BYTES, Chip
 from catlass_templates.cost.counts import (
     Adding,
     Array,
@@ -38,6 +38,7 @@ _MOST_STREAM_PARTS = 7
 _FIELDS = attrgetter(
     *("m", "n", "k", "l0_k", "stages", "group", "splits"),
     *("stream", "a_slots", "b_slots", "matrices", "stagger", "on_cube", "cores", "lead"),
+    "bypass",
 )
 
 
@@ -80,7 +81,7 @@ class _Counter:
         self.streams, self.keeps_a, self.keeps_b = fields[7:10] > 0
         self.staggers, self.on_cube = fields[11:13] > 0
         self.cores = np.minimum(np.where(fields[13], fields[13], np.inf), chip.cube_cores)
-        self.lead = fields[14]
+        self.lead, self.bypasses = fields[14], fields[15] > 0
         self.b_in_fractals = problem.b_format is Format.FRACTAL_NZ
         self.along_n = np.array([tiling.along == "n" for tiling in tilings])
         self.packs_a = np.array(["a" in tiling.repack for tiling in tilings])
@@ -328,6 +329,10 @@ class _Counter:
         # A wave's results leave while the next one is computed.
         stored = np.diff(np.maximum(_round_up(done, cores) - cores, 0), axis=0)
         ring = 2 * area * self.sum_size * self.uses_ring
+        conflicting = a_tile * (self._conflicts(self.problem.a) & ~self.packs_a)
+        conflicting += b_tile * (
+            self._conflicts(self.problem.b) & ~self.packs_b & (not self.b_in_fractals)
+        )
         return Waves(
             is_later=is_later,
             turns=turns,
@@ -335,10 +340,16 @@ class _Counter:
             b_share=b_share,
             missed_lines=(missed_a + missed_b) / LINE_BYTES,
             l2_bytes=counts * (a_tile + b_tile - kept) + stored * (written + ring),
+            conflicting=conflicting / (a_tile + b_tile),
             hbm_bytes=cold_a + cold_b + stored * written,
+            bypassing_bytes=cold_b * self.bypasses,
             a_burst=burst(own_a),
             b_burst=burst(own_b),
         )
+
+    def _conflicts(self, strides: Strides) -> bool:
+        pitch = max(strides.row, strides.column) * self.size
+        return self.chip.arch == ATLAS_A2 and pitch % CONFLICTING_PITCH_BYTES == 0
 
     def _extras(self) -> tuple[int, int]:
         """How many more operands a vector core reads, and their bytes for each output."""

@@ -64,6 +64,7 @@ class MatmulConfig(Tiling, KernelConfig):
             + ("_oncube" if self.on_cube else "")
             + (f"_cores{self.cores}" if self.cores else "")
             + (f"_lead{self.lead}" if self.lead else "")
+            + ("_bypass" if self.bypass else "")
         )
 
     @property
@@ -103,7 +104,7 @@ class MatmulConfig(Tiling, KernelConfig):
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         kernel = self.kernel(problem)
         options = ("a" in self.repack) | ("b" in self.repack) << 1 | self._evens(problem, chip) << 2
-        options |= self.stagger << 3 | self.lead << 8 | self.cores << 16
+        options |= self.stagger << 3 | self.bypass << 4 | self.lead << 8 | self.cores << 16
         return KernelSource(
             self.name,
             _text(kernel, problem.dtype, bool(self.repack), self.on_cube),

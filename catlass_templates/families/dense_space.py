@@ -17,6 +17,7 @@ from catlass_templates.families.dense import (
     MAX_STREAMED_N,
     MatmulConfig,
 )
+from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.operands import is_transposed, needs_epilogue, why_not_operands
 from catlass_templates.problem import Format, Problem, Strides
 from catlass_templates.template import Template
@@ -29,6 +30,7 @@ _STRIDE_LIMIT = 65536
 _MOST_DECODED_ROWS = 64
 _WAVES_TO_A_LEAD = 6  # A shorter lead leaves the first waves too little of HBM.
 _CORE_BYTES_A_CYCLE = 80  # Of HBM's nominal rate, about what one core can ask for.
+_LEAST_BYPASSING = 1 / 12  # Of the L2.
 _MOST_ADDED_ON_950 = 8192  # Outputs for each core. Its cube is slow in float32.
 
 
@@ -56,6 +58,27 @@ def space(problem: Problem, chip: Chip, on_cube: bool = False) -> Iterator[Matmu
             config = _with(config, on_cube=True)
             if config.l1_bytes(problem, chip.arch) > chip.arch.l1_bytes:  # It now has the bias.
                 continue
+        yield from with_bypass(config, problem, chip)
+
+
+def with_bypass(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+    """`config`, reading past the L2 a weight that it reads once, if that is large.
+
+    A model with such a weight seldom fits the L2. In case it does, the simplest configs come
+    both ways.
+    """
+    matrices, rows = problem.batch if problem.b.batch else 1, problem.m
+    if problem.grouped_along == "m":
+        sizes = [size for size in typical_group_sizes(problem.m, problem.batch) if size]
+        matrices, rows = len(sizes), min(sizes, default=0)
+    is_read_once = rows <= config.m and (bool(problem.b.batch) or problem.batch == 1)
+    size = matrices * problem.n * problem.k * problem.dtype.itemsize
+    bypasses = (
+        is_read_once and size >= chip.l2_bytes * _LEAST_BYPASSING and "b" not in config.repack
+    )
+    if bypasses:
+        yield _with(config, bypass=True)
+    if not bypasses or (config.splits == 1 and not config.stream and not config.cores):
         yield config
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from catlass_templates.chips import Chip
 from catlass_templates.cost import ranked
 from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
-from catlass_templates.families.dense_space import fewer_cores, with_residents
+from catlass_templates.families.dense_space import fewer_cores, with_bypass, with_residents
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Problem
@@ -41,6 +41,11 @@ class QuantGroupedTemplate(Template):
 
 def space(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     """Every tiling considered for `problem`."""
+    for tiling in _schedules(problem, chip):
+        yield from with_bypass(tiling, problem, chip)
+
+
+def _schedules(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     core_counts = fewer_cores(problem, chip)
     for tiling in _tilings(problem, chip):
         yield tiling

@@ -133,7 +133,8 @@ class BlockLoop {
     const Region of_a{tile.batch, tile.row, first_k, tile.rows, k};
     const Region of_b{task.b_batch, first_k, tile.column, k, tile.columns};
     // The weights come from HBM, which would stand idle while every core loads its first `a`.
-    step.b = b_.Load(buffers_, of_b, task.matrices, task.b);
+    const bool bypasses = (tiling_.options & kBypass) && !task.shares_b;
+    step.b = b_.Load(buffers_, of_b, task.matrices, task.b, bypasses ? Via::kHbm : Via::kL2);
     if constexpr (kAwaitsA<Sink>) sink_.AwaitA();
     step.a = a_.Load(buffers_, of_a, task.matrices);
     if constexpr (kIsMx<T>) step.scales = scales_.Load(buffers_, task, first_k);

@@ -84,6 +84,7 @@ class GroupTasks {
     } else {
       task = {tile, groups_.first, groups_.end, 0, groups_.index};
     }
+    task.shares_b = tiles_.Down() > 1;
     return true;
   }
 

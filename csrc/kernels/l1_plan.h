@@ -75,11 +75,11 @@ class TileLoader {
   }
 
   CATLASS_DEVICE L1Tile<T> Load(const Buffers& buffers, const Region& region, uint32_t matrices,
-                                const Operand* instead = nullptr) {
+                                const Operand* instead = nullptr, Via via = Via::kL2) {
     const Operand& from = instead ? *instead : from_;
     const Local<T> l1 = buffers.l1Buf.template GetBufferByByte<T>(slots_.At(next_));
     if (!resident_ || Replaces(held_[next_], from, region, matrices)) {
-      MatricesToL1(l1, from, region, matrices);
+      MatricesToL1(l1, from, region, matrices, via);
     }
     next_ = next_ + 1 < slots_.count ? next_ + 1 : 0;
     return {l1, region.rows, region.columns, from.Transposed()};

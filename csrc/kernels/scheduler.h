@@ -5,7 +5,13 @@
 
 namespace npu_inductor {
 
-enum TilingOption : uint32_t { kRepackA = 1, kRepackB = 2, kEvenRows = 4, kStagger = 8 };
+enum TilingOption : uint32_t {
+  kRepackA = 1,
+  kRepackB = 2,
+  kEvenRows = 4,
+  kStagger = 8,
+  kBypass = 16
+};
 // The options' second byte is the lead of repacked.h. The rest is the most cube cores to use, or 0.
 constexpr uint32_t kLeadShift = 8;
 constexpr uint32_t kCoresShift = 16;
@@ -43,6 +49,8 @@ class TileScheduler {
         across_(CeilDiv(out.columns, int64_t{tiling.n})) {}
 
   CATLASS_HOST_DEVICE int64_t Count() const { return out_.batches * down_ * across_; }
+
+  CATLASS_HOST_DEVICE int64_t Down() const { return down_; }
 
   // Of the first band.
   CATLASS_HOST_DEVICE int64_t Thickness() const {
@@ -85,6 +93,7 @@ struct Task {
   uint32_t weight = 0;
   const Operand* b = nullptr;
   const Operand* bias = nullptr;
+  bool shares_b = true;  // Another task reads the same tiles of `b`.
 };
 
 // The cube core that this core is, or belongs to.
@@ -140,7 +149,9 @@ class TileTasks {
 
   // The tiles of something other than the output.
   CATLASS_DEVICE TileTasks(const Matmul& matmul, const Operand& tiled, int64_t count = -1)
-      : tiles_(tiled, Tiling::Of(matmul)), depth_(matmul.a.columns) {
+      : tiles_(tiled, Tiling::Of(matmul)),
+        depth_(matmul.a.columns),
+        shares_b_(tiles_.Down() > 1 || (matmul.b.batches > 1 && matmul.b.batch_stride == 0)) {
     const Tiling tiling = Tiling::Of(matmul);
     const int64_t core = CubeIndex(), cores = AscendC::GetBlockNum();
     const bool in_runs = tiling.a_slots > 0 || tiling.b_slots > 0;
@@ -152,7 +163,9 @@ class TileTasks {
 
   CATLASS_DEVICE Task At(int64_t index) const {
     const Region tile = tiles_.Tile(index);
-    return {tile, 0, depth_, tile.batch, tile.batch};
+    Task task{tile, 0, depth_, tile.batch, tile.batch};
+    task.shares_b = shares_b_;
+    return task;
   }
 
   CATLASS_DEVICE bool Next(Task& task) {
@@ -165,6 +178,7 @@ class TileTasks {
  private:
   TileScheduler tiles_;
   int64_t depth_;
+  bool shares_b_;
   int64_t index_;
   int64_t end_;
   int64_t step_;

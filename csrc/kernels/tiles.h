@@ -37,6 +37,9 @@ constexpr uint32_t kTileStep = sizeof(T) == 1 ? 2 * kFractal : kFractal;
 // With unit flags, Mmad and the fixpipe hand L0C to each other fractal by fractal.
 enum UnitFlag : uint8_t { kNoUnitFlag = 0, kKeepUnit = 2, kPassUnit = 3 };
 
+// What is read only once comes faster straight from HBM, and then evicts nothing from L2.
+enum class Via : bool { kL2, kHbm };
+
 template <class T>
 struct L1Tile {
   Local<T> data;
@@ -54,6 +57,13 @@ template <class To, class From>
 CATLASS_DEVICE void Copy(const To& to, const From& from) {
   tile::TileCopyTla<Arch, From, To> copy;
   copy(to, from);
+}
+
+template <class T>
+CATLASS_DEVICE AscendC::GlobalTensor<T> Source(const Operand& from, const Region& region, Via via) {
+  AscendC::GlobalTensor<T> first = from.At<T>(region);
+  if (via == Via::kHbm) first.SetL2CacheHint(AscendC::CacheMode::CACHE_MODE_DISABLE);
+  return first;
 }
 
 template <class T>
@@ -121,7 +131,8 @@ using Mmad = tile::TileMmad<Arch, Catlass::Gemm::GemmType<T, Order>,
 
 // MTE2: a region of `from`, which must have a unit stride.
 template <class T>
-CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const Region& region) {
+CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const Region& region,
+                                Via via = Via::kL2) {
   constexpr uint32_t kBlock = Catlass::BYTE_PER_C0 / sizeof(T), kFewLines = 3;
   // A column-major tile in nZ order has the same bytes as its transpose in zN order.
   const bool transposed = from.Transposed();
@@ -129,7 +140,7 @@ CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const R
   const uint32_t length = transposed ? region.rows : region.columns;
   const int64_t stride = transposed ? from.column_stride : from.row_stride;
   const auto to = detail::InL1<detail::layout::zN>(l1, lines, length);
-  const auto first = from.At<T>(region);
+  const auto first = detail::Source<T>(from, region, via);
   if (from.panel != 0) {
     const auto all_lines = static_cast<uint32_t>(from.PanelLines());
     const auto fractals =
@@ -165,7 +176,7 @@ CATLASS_DEVICE L1Tile<T> NthMatrix(L1Tile<T> first, uint32_t index) {
 // MTE2: the same region of `count` matrices in a row, in one instruction if its fields allow.
 template <class T>
 CATLASS_DEVICE void MatricesToL1(const Local<T>& l1, const Operand& from, Region region,
-                                 uint32_t count) {
+                                 uint32_t count, Via via = Via::kL2) {
   constexpr uint32_t kMostElements = 16384;
   const uint32_t elements = detail::PaddedElements<T>(region.rows, region.columns);
   if (count > 1 && from.panel == 0 && elements <= kMostElements &&
@@ -180,10 +191,10 @@ CATLASS_DEVICE void MatricesToL1(const Local<T>& l1, const Operand& from, Region
       copy.ndNum = count;
       copy.srcNdMatrixStride = from.batch_stride;
       copy.dstNzMatrixStride = elements;
-      return AscendC::DataCopy(l1, from.At<T>(region), copy);
+      return AscendC::DataCopy(l1, detail::Source<T>(from, region, via), copy);
     }
   }
-  for (uint32_t i = 0; i < count; ++i, ++region.batch) GmToL1(l1[i * elements], from, region);
+  for (uint32_t i = 0; i < count; ++i, ++region.batch) GmToL1(l1[i * elements], from, region, via);
 }
 
 // MTE1: `k` columns of `a`, from `first_k` (a multiple of 16) on.

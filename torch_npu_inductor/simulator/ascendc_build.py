@@ -12,7 +12,7 @@ from torch_npu_inductor.simulator.ascendc_syntax import explained
 
 _SOURCES = installation.CSRC / "simulator"
 _INCLUDE = _SOURCES / "ascendc" / "include"
-_TIMING = ("clock.cpp", "rates.cpp")  # The L2 is the runtime's.
+_TIMING = ("clock.cpp", "global_memory.cpp", "rates.cpp")  # The L2 is the runtime's.
 _VECTORISED = ("copies", "fixpipe", "loads", "mmad", "sync", "vector_math")
 _SELDOM = ("auto_sync", "queues", "rearranging", "report", "scalars", "selection", "source_lines")
 _OPTIMISERS = {"vectorised": "-O3", "control": "-O2", "seldom": "-Og"}

@@ -22,7 +22,7 @@ _DTYPES = ("bf16", "bfloat16", "fp16", "float16", "half")
 _FEWEST_ROWS = 12
 _MOST_BYTES, _MOST_LINES = 16 << 20, 100_000
 _DECIMAL_COMMA = re.compile(r"[0-9]+,(?![0-9]{3}$)[0-9]+")  # 1,234 alone could be thousands.
-_RATES = {"cube_efficiency": 0.8, "hbm_efficiency": 0.7, "l2_bytes_per_cycle": 100, "overlap": 2}
+_RATES = {"cube_efficiency": 0.8, "hbm_efficiency": 0.7, "core_gb_s": 150, "l2_gb_s": 150}
 
 
 class BadMeasurements(Error, ValueError):
@@ -136,7 +136,9 @@ def relative_errors(data: Measurements, chip: Chip, fit: Coefficients, host_ns: 
 
 def fit_model(data: Measurements, chip: Chip) -> tuple[Coefficients, float]:
     """The coefficients, and the host's share of each time, from the rows that are not held out."""
-    shipped, fitted = built_in(chip), ~data.held_out
+    # One table cannot tell HBM's rate from that of the way through the L2, so one stands for both.
+    shipped = dataclasses.replace(built_in(chip), most_fill_gb_s=chip.hbm_gb_s)
+    fitted = ~data.held_out
 
     def unpack(values: Any) -> tuple[Coefficients, float]:
         fixed_ns, *rates = map(float, values)

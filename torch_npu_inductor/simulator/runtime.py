@@ -1,6 +1,7 @@
 """Builds and loads the simulator's stand-in for CANN's libraries. It imports no torch."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 
@@ -10,6 +11,7 @@ from torch_npu_inductor import installation, native_build
 from torch_npu_inductor.errors import BadSetting, Error
 from torch_npu_inductor.installation import cache_folder
 from torch_npu_inductor.simulator.clock import launch
+from torch_npu_inductor.simulator.clock.memory import Memory, memory_of
 
 _SOURCES = installation.CSRC / "simulator"
 _RUNTIME = "libascendcl.so"
@@ -41,6 +43,7 @@ class NativeChip(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("arch", "cube_cores", "vector_cores", "mhz")),
         *((f"{name}_bytes", ctypes.c_int64) for name in (*_BUFFERS, "l2", "hbm")),
         *((name, ctypes.c_double) for name in ("hbm_gb_s", *launch.Launch._fields, "gap_ns")),
+        *((field.name, ctypes.c_double) for field in dataclasses.fields(Memory)),
     )
 
 
@@ -89,7 +92,7 @@ def describe(soc: Chip) -> NativeChip:
     cores = soc.cube_cores, soc.vector_cores, soc.mhz
     buffers = [getattr(soc.arch, f"{name}_bytes") for name in _BUFFERS]
     memory = soc.l2_bytes, soc.hbm_bytes, soc.hbm_gb_s
-    times = *launch.launch_on(soc), launch.GAP_NS
+    times = *launch.launch_on(soc), launch.GAP_NS, *dataclasses.astuple(memory_of(soc))
     return NativeChip(soc.name.encode(), soc.arch.number, *cores, *buffers, *memory, *times)
 
 

@@ -77,10 +77,11 @@ void Send(Core& core, int mode, pipe_t pipe, int64_t id) {
   const uint64_t side = together ? 1 : slot;
   const uint64_t key =
       block << 42 | side << 40 | uint64_t(channel) << 32 | core.signals_sent[channel]++;
+  const npu_sim::Meeting meeting{key, senders, mode == kAllOfAKind};
   core.outbox[channel].push_back(
-      {{key, senders}, core.origin, core.checks ? core.Completed(pipe) : Frontier{}});
+      {meeting, core.origin, core.checks ? core.Completed(pipe) : Frontier{}});
   core.trace.Add(Step::kSignal, pipe);
-  core.trace.meetings.push_back({key, senders});
+  core.trace.meetings.push_back(meeting);
 
   Core *cube = core.block.cores[0].get(), *first = core.block.cores[1].get(),
        *second = core.block.cores[2].get();

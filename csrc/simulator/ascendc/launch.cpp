@@ -80,7 +80,7 @@ bool RunKernel(const QueuedKernel& queued, NpuSimRun& result) {
   const AscendSimSettings now = (std::lock_guard(settings_mutex), settings);
   const bool timing_only = now.timing_only || result.timing_only;
   const NpuSimChip& chip = now.other_chip ? now.chip : *npuSimChip();
-  const npu_sim::Rates rates = Perturbed(npu_sim::RatesOf(chip.arch), now.rate_error, now.seed);
+  const npu_sim::Rates rates = Perturbed(npu_sim::RatesOf(chip), now.rate_error, now.seed);
   Run run(queued.kernel, chip,
           {now.checks && !timing_only, timing_only, now.timeline, now.auto_sync, rates});
   run.device = result.device;

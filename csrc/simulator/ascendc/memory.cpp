@@ -252,10 +252,9 @@ void Core::Charge(const npu_sim::GlobalPath& path, Ref global, const Shape& shap
     requests += npu_sim::CountRequests(global.address + matrix * shape.middle.stride, bytes, rows,
                                        shape.inner.stride);
   }
-  const float miss_cycles = origin.pipe == PIPE_MTE2 && !joined ? rates.scattered_miss : 0;
   trace.transfers.push_back({global.address, bytes, rows, shape.inner.stride, shape.middle.count,
                              shape.middle.stride, path.Cycles(requests, shape.Total()),
-                             miss_cycles});
+                             origin.pipe == PIPE_MTE2 && !joined, global.bypasses_l2});
   trace.Add(Step::kTransfer, origin.pipe);
   if (run.options.timeline) labels.push_back(origin);
 }

@@ -11,6 +11,11 @@ struct NpuSimLaunchCost {
   double fixed_ns, cube_core_ns, vector_core_ns, mixed_ns;
 };
 
+// How fast global memory is. simulator/clock/memory.py has the rule and the figures.
+struct NpuSimMemoryRates {
+  double transfer_mhz, miss_ns, l2_gb_s, conflict_slowdown, hbm_efficiency, most_fill_gb_s, overlap;
+};
+
 struct NpuSimChip {
   char name[64];
   int32_t arch;
@@ -29,6 +34,7 @@ struct NpuSimChip {
   double hbm_gb_s;
   NpuSimLaunchCost launch;
   double gap_ns;  // From the end of a task to the earliest start of its stream's next.
+  NpuSimMemoryRates memory;
 };
 
 // One execution of a task. The runtime fills in `device` and `timing_only`, and the task the rest.

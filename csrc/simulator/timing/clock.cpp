@@ -6,31 +6,10 @@
 #include <queue>
 #include <unordered_map>
 
+#include "global_memory.h"
+
 namespace npu_sim {
 namespace {
-
-// A rate that all cores share, booked in slots of time so that bookings may come in any order.
-class SharedBandwidth {
- public:
-  explicit SharedBandwidth(double bytes_per_cycle) : rate_(bytes_per_cycle) {}
-
-  // When `bytes`, offered from `start` on, have passed.
-  double Book(double start, double bytes) {
-    for (size_t slot = start / kSlotCycles;; ++slot) {
-      if (slot >= used_.size()) used_.resize(2 * slot + 16);
-      const double opens = slot * kSlotCycles, from = std::max(start, opens + used_[slot] / rate_);
-      const double room = std::max(0.0, (opens + kSlotCycles - from) * rate_);
-      used_[slot] += std::min(bytes, room);
-      if (bytes <= room) return from + bytes / rate_;
-      bytes -= room;
-    }
-  }
-
- private:
-  static constexpr double kSlotCycles = 256;
-  double rate_;
-  std::vector<double> used_;
-};
 
 struct Interval {
   double start = 0, end = 0;
@@ -65,9 +44,8 @@ class Replayer {
         rates_(rates),
         launch_ns_(launch_ns),
         ns_per_cycle_(1000.0 / chip.mhz),
-        l2_(l2),
-        l2_bandwidth_(rates_.l2_bytes_per_cycle * chip.cube_cores),
-        hbm_bandwidth_(chip.hbm_gb_s * rates_.hbm_efficiency * ns_per_cycle_),
+        flag_cycles_(rates.cross_core_latency * chip.mhz / rates.memory.transfer_mhz),
+        memory_(chip, rates, l2),
         cores_(traces.size()),
         spans_(keep_spans ? traces.size() : 0) {}
 
@@ -103,28 +81,10 @@ class Replayer {
     if (!spans_.empty()) spans_[core].push_back({Nanoseconds(start), Nanoseconds(end)});
   }
 
-  void Move(size_t core, Pipe& pipe, double start, const Transfer& transfer) {
-    uint64_t missed = 0;
-    for (uint64_t matrix = 0; matrix < transfer.matrices; ++matrix) {
-      missed += l2_.Touch(transfer.address + matrix * transfer.matrix_stride, transfer.row_bytes,
-                          transfer.rows, transfer.row_stride);
-    }
-    const double bytes = transfer.row_bytes * transfer.rows * transfer.matrices;
-    double end = start + transfer.cycles + transfer.miss_cycles * missed;
-    end = std::max(end, l2_bandwidth_.Book(start, bytes));
-    if (missed) end = std::max(end, hbm_bandwidth_.Book(start, missed * L2Cache::kLineBytes));
-    // A tile that another core is still fetching is no sooner here than it is there.
-    if (missed) {
-      fetched_at_[transfer.address] = end;
-    } else if (auto fetch = fetched_at_.find(transfer.address); fetch != fetched_at_.end()) {
-      end = std::max(end, fetch->second);
-    }
-    Occupy(core, pipe, start, end, missed ? rates_.hbm_latency : rates_.l2_latency);
-  }
-
   void Signal(const Meeting& meeting, double time) {
     MeetingClock& clock = meetings_[meeting.key];
-    clock.time = std::max(clock.time, time + rates_.cross_core_latency);
+    const double latency = meeting.spans_blocks ? rates_.barrier_ns / ns_per_cycle_ : flag_cycles_;
+    clock.time = std::max(clock.time, time + latency);
     if (++clock.arrived < meeting.senders) return;
     for (size_t core : clock.waiting) ready_.push({clock.time, core});
   }
@@ -146,11 +106,13 @@ class Replayer {
           Occupy(index, pipe, start, start + step.cycles, 0);
           issued += (step.detail - 1) * rates_.issue;
           break;
-        case Step::kTransfer:
+        case Step::kTransfer: {
           if (start > now && !ready_.empty() && start > ready_.top().first)
             return ready_.push({start, index});
-          Move(index, pipe, start, trace.transfers[core.transfer++]);
+          const auto [end, latency] = memory_.Move(start, trace.transfers[core.transfer++]);
+          Occupy(index, pipe, start, end, latency);
           break;
+        }
         case Step::kSet:
           core.events[step.detail] = std::max(start, pipe.done);
           break;
@@ -195,14 +157,12 @@ class Replayer {
   using Ready = std::pair<double, size_t>;
   const std::vector<Trace>& traces_;
   const Rates& rates_;
-  const double launch_ns_, ns_per_cycle_;
-  L2Cache& l2_;
-  SharedBandwidth l2_bandwidth_, hbm_bandwidth_;
+  const double launch_ns_, ns_per_cycle_, flag_cycles_;
+  GlobalMemory memory_;
   std::vector<CoreClock> cores_;
   std::vector<std::vector<Span>> spans_;
   std::priority_queue<Ready, std::vector<Ready>, std::greater<>> ready_;
   std::unordered_map<uint64_t, MeetingClock> meetings_;
-  std::unordered_map<uint64_t, double> fetched_at_;  // By a transfer's first address.
   double end_ = 0;
 };
 

@@ -23,11 +23,13 @@ Rates Perturbed(Rates r, double error, uint64_t seed) {
   speed_up_paths(r.from_l0c);
   speed_up_paths(r.from_ub);
   speed_up(r.vector_scale);
-  speed_up(r.scattered_miss);
-  speed_up(r.l2_latency, r.hbm_latency, r.cross_core_latency, r.mmad_latency, r.vector_latency);
+  speed_up(r.memory.miss_ns);
+  speed_up(r.l2_latency, r.hbm_latency, r.cross_core_latency, r.barrier_ns, r.mmad_latency,
+           r.vector_latency);
   speed_up(r.launch_scale);
-  r.l2_bytes_per_cycle *= factor();
-  r.hbm_efficiency *= factor();
+  r.memory.l2_gb_s *= factor();
+  const double hbm = factor();
+  r.memory.hbm_efficiency *= hbm, r.memory.most_fill_gb_s *= hbm;
   return r;
 }
 

@@ -4,9 +4,12 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "../runtime/npu_sim.h"
+
 namespace npu_sim {
 
-// A way between a core and global memory. A transfer is cut into requests of up to one L2 line.
+// A way between a core and global memory, in cycles of the transfers' clock. A transfer is cut into
+// requests of up to one L2 line.
 struct GlobalPath {
   float least, setup, per_request, per_line;
 
@@ -33,10 +36,9 @@ struct Rates {
   float vector_least, vector_scale, vector_latency;
   LocalPath to_l0a, to_l0b, to_bias_table, fill, l0c_to_local, ub_to_ub, ub_to_l1;
   GlobalPath to_l1, to_l1_fractals, to_ub, from_l0c, from_ub;
-  float scattered_miss;  // For each line of a strided read that comes from HBM.
-  float l2_latency, hbm_latency, cross_core_latency;
-  float l2_bytes_per_cycle;  // For each cube core; all cores share the total.
-  double hbm_efficiency;
+  float l2_latency, hbm_latency, cross_core_latency;  // In cycles of the transfers' clock.
+  float barrier_ns;                                   // Of a flag that all blocks must set.
+  NpuSimMemoryRates memory;
 };
 
 inline constexpr Rates kAtlasA2 = [] {
@@ -53,10 +55,8 @@ inline constexpr Rates kAtlasA2 = [] {
   r.to_ub = {0, 220, 4.1, 4.1};
   r.from_l0c = {85, 0, 4.4, 4.4};
   r.from_ub = {0, 145, 4.7, 4.7};
-  r.scattered_miss = 3.9;
   r.l2_latency = 150, r.hbm_latency = 400, r.cross_core_latency = 150;
-  r.l2_bytes_per_cycle = 110;
-  r.hbm_efficiency = 0.79;
+  r.barrier_ns = 1700;
   return r;
 }();
 
@@ -67,13 +67,14 @@ inline constexpr Rates kAscend950 = [] {
   r.to_l1 = r.to_l1_fractals = r.to_ub = {140, 0, 2.4, 4.83};
   r.from_l0c = {136, 0, 5.97, 5.97};
   r.from_ub = {136, 0, 3, 5.97};
-  r.scattered_miss = 0;
-  r.l2_bytes_per_cycle = 100;
-  r.hbm_efficiency = 0.98;
   return r;
 }();
 
-inline const Rates& RatesOf(int32_t arch) { return arch == 2201 ? kAtlasA2 : kAscend950; }
+inline Rates RatesOf(const NpuSimChip& chip) {
+  Rates rates = chip.arch == 2201 ? kAtlasA2 : kAscend950;
+  rates.memory = chip.memory;
+  return rates;
+}
 
 // Rates that are each off by a seeded factor within 1 ± `error`, as a real card's will be.
 Rates Perturbed(Rates rates, double error, uint64_t seed);

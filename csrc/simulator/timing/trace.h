@@ -35,14 +35,16 @@ struct Step {
 // Rows of global memory that one instruction reads or writes.
 struct Transfer {
   uint64_t address, row_bytes, rows, row_stride, matrices, matrix_stride;
-  float cycles;       // On its pipe, if L2 has every line.
-  float miss_cycles;  // Added for each line that it has not.
+  float cycles;      // Of the transfers' clock, on its pipe, if L2 has every line and is idle.
+  bool is_strided;   // A read that waits for each line that L2 has not.
+  bool bypasses_l2;  // It goes to HBM, and leaves the L2 as it is.
 };
 
 // One completion of a cross-core flag: `senders` cores must signal it.
 struct Meeting {
   uint64_t key;
   uint32_t senders;
+  bool spans_blocks = false;
 };
 
 struct Trace {

@@ -26,6 +26,7 @@ from torch_npu_inductor.simulator.aten.quant_operators import (
     vendor_kernel,
 )
 from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, operator_costs
+from torch_npu_inductor.simulator.clock.operator_clock import Ranges
 from torch_npu_inductor.simulator.operands import Operand
 
 _ALONG_M, _ALONG_K = 0, 2
@@ -77,15 +78,16 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
         spans = spans_of(group_list.on_host().tolist(), counted, k if along_k else m)
         if not run.timing_only:
             _multiply(target.on_host(), _Operands(*on_host(kept)), spans)
-        ranges = _ranges(kept, target, spans)
+        ranges, weights = _ranges(kept, target, spans)
         busy = sum(span.stop > span.start for span in spans)
         if not (busy and m and n and k):
-            return operator_clock.streaming_ns(run.device, ranges)
+            return operator_clock.streaming_ns(run.device, [*ranges, *weights])
         # The vendor's operator is timed as if the groups with any work shared it evenly.
         share = spans[-1].stop / busy
         sizes = (m, n, share) if along_k else (share, n, k)
         matmul = matmul_model.Matmul(*sizes, busy, size, slowdown, *pitches, True, size == 1)
-        return operator_clock.matmul_ns(run.device, ranges, matmul)
+        matmul = matmul if along_k else matmul.grouped()
+        return operator_clock.matmul_ns(run.device, ranges, matmul, weights)
 
     tasks.launch(call.name, call.device, body, call=(snapshot(call.arguments), target))
     return [out]
@@ -183,8 +185,8 @@ def _part(tensor: Tensor | None, index: int | slice) -> Tensor | None:
     return None if tensor is None else tensor[index]
 
 
-def _ranges(kept: _Operands, out: Operand, spans: list[slice]) -> list[tuple[int, int]]:
-    """What the groups touch: no row after the last of them, and no weight of an empty one."""
+def _ranges(kept: _Operands, out: Operand, spans: list[slice]) -> tuple[Ranges, Ranges]:
+    """The rows that the groups touch, and the weights: none of an empty group."""
 
     def part(operand: Operand, axis: int, span: slice) -> tuple[int, int]:
         shape = (*operand.shape[:axis], span.stop - span.start, *operand.shape[axis + 1 :])
@@ -193,6 +195,6 @@ def _ranges(kept: _Operands, out: Operand, spans: list[slice]) -> list[tuple[int
 
     used = slice(0, spans[-1].stop)
     if len(out.shape) == 3:
-        return [part(kept.x, 1, used), part(kept.weight, 0, used), (out.address, out.bytes)]
+        return [part(kept.x, 1, used), (out.address, out.bytes)], [part(kept.weight, 0, used)]
     busy = [slice(group, group + 1) for group, span in enumerate(spans) if span.stop > span.start]
-    return [part(kept.x, 0, used), *(part(kept.weight, 0, one) for one in busy), part(out, 0, used)]
+    return [part(kept.x, 0, used), part(out, 0, used)], [part(kept.weight, 0, one) for one in busy]

@@ -98,13 +98,14 @@ def _grouped(call: VendorCall) -> list[Tensor]:
             product = _product(x[span], weights[group], of_x[span], of_weights[group])
             target.on_host()[span] = product
         ranges = quant_operators.ranges_of(kept[0], kept[2], target)
-        for each in kept[1], kept[3]:
-            size = each.strides[0]
-            ranges += [(each.address + group * size, min(size, each.bytes)) for group, _ in busy]
+        busy_weights, busy_scales = (
+            [(x.address + group * x.strides[0], min(x.strides[0], x.bytes)) for group, _ in busy]
+            for x in (kept[1], kept[3])
+        )
         if not busy:
             return operator_clock.streaming_ns(run.device, [])
-        matmul = _timed(spans[-1].stop / len(busy), n, k, len(busy))
-        return operator_clock.matmul_ns(run.device, ranges, matmul)
+        matmul = _timed(spans[-1].stop / len(busy), n, k, len(busy)).grouped()
+        return operator_clock.matmul_ns(run.device, ranges + busy_scales, matmul, busy_weights)
 
     tasks.launch(call.name, call.device, body, call=(snapshot(call.arguments), target))
     return [out]

@@ -9,6 +9,7 @@ import numpy as np
 _OUTLIER = 0.1
 # By the end of a constant's name. Beyond these a time could beat the chip's limits.
 _LIMITS = {"efficiency": (0.01, 1), "overlap": (1, 16), "slowdown": (1, 16)}
+_LIMITS |= {"waiting": (0.01, 1)}
 _NUDGE = 0.01
 _ROUNDS = 40
 

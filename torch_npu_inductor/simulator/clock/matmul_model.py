@@ -1,6 +1,6 @@
 """How long the vendor's matmul takes: the tile that finishes first on the chip's cores.
 
-The cube's work hides the loads, or the loads hide it. docs/clock.md gives the fit and its error.
+It is a plain kernel under the rules of the kernels' clock. docs/clock.md gives its error.
 """
 
 import dataclasses
@@ -13,46 +13,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from catlass_templates import Chip
-from catlass_templates.chips import ATLAS_A2, CUBE_FP16_FLOP_PER_CYCLE
+from catlass_templates.chips import ATLAS_A2, CUBE_FP16_FLOP_PER_CYCLE, Architecture
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.simulator.clock import fitted
 from torch_npu_inductor.simulator.clock.launch import Launch, TaskTime, launch_on
+from torch_npu_inductor.simulator.clock.memory import Memory
 from torch_npu_inductor.simulator.clock.vector_work import ELEMENTS_PER_CYCLE
 
 REFIT_VARIABLE = "NPU_INDUCTOR_SIM_ATEN_MODEL"
 _FRACTAL = 16
 _LINE_BYTES = 512
 _SIDES = (16, 32, 64, 96, 128, 192, 256)
-_TILE_M, _TILE_N = np.array([(m, n) for m in _SIDES for n in _SIDES if m * n <= 128 * 256]).T
+_MOST_BYPASSING_ROWS = 128  # One tile's. With more, a weight is read again.
 
 
 @dataclasses.dataclass(frozen=True)
-class Coefficients:
+class Coefficients(Memory):
     latency_ns: float
     """After the launch: the first load and the last store, which nothing overlaps."""
-    cube_efficiency: float
-    hbm_efficiency: float
-    l2_bytes_per_cycle: float
+    core_gb_s: float
     """What one core moves to and from L2."""
-    overlap: float
-    """The norm that joins the cores' loads and HBM's: 1 adds them, a large one takes the longer."""
-    step_cycles: float = 0
+    step_ns: float
     """To set up the loads of each line's worth of k."""
-    misalignment: float = 0
+    mixed_step_ns: float
+    """More for each such step of the int8 and grouped operators."""
+    waiting: float
+    """1 if all the cores that share a tile wait while it is fetched, and 0 if they take turns."""
+    misalignment: float
     """The share by which a transfer slows each time that its rows' alignment halves."""
-    scaling_passes: float = 0
+    scaling_passes: float
     """The vector cores' passes over an int8 product that the cube does not hide."""
+    cube_efficiency: float = 1
     few_rows_slowdown: float = 1
     """Of fetching a 16-bit weight for fewer than 8 rows."""
 
     def is_physical(self) -> bool:
         """Whether no time can beat the chip's limits."""
         shares = self.cube_efficiency, self.hbm_efficiency
-        positive = min(*shares, self.l2_bytes_per_cycle) > 0 <= min(dataclasses.astuple(self))
-        return positive and max(shares) <= 1 <= self.overlap <= 16 and self.few_rows_slowdown >= 1
-
-
-FITTED = {number: Coefficients(**values) for number, values in fitted.MATMUL.items()}
+        rates = self.core_gb_s, self.l2_gb_s, self.most_fill_gb_s, self.transfer_mhz
+        positive = min(*shares, *rates) > 0 <= min(dataclasses.astuple(self))
+        slowdowns = self.few_rows_slowdown, self.conflict_slowdown, self.overlap
+        return positive and max(shares) <= 1 <= min(slowdowns) and self.overlap <= 16
 
 
 class Matmul(NamedTuple):
@@ -72,6 +73,12 @@ class Matmul(NamedTuple):
     """It starts vector cores beside its cube cores, as the int8 and grouped operators do."""
     scaled: Any = False
     """The vector cores scale the product."""
+    bypasses: Any = False
+    """B is read past the L2."""
+
+    def grouped(self) -> "Matmul":
+        """The grouped operator is measured to bypass the L2 with weights that it reads once."""
+        return self._replace(bypasses=self.m <= _MOST_BYPASSING_ROWS)
 
 
 def cube_slowdown(chip: Chip, itemsize: int, hf32: bool = False) -> float:
@@ -84,7 +91,7 @@ def cube_slowdown(chip: Chip, itemsize: int, hf32: bool = False) -> float:
 def time_ns(
     matmul: Matmul, missed_bytes: Any, chip: Chip, fit: Coefficients, launch: Launch | None = None
 ) -> Any:
-    """The time of `matmul` when `missed_bytes` of its operands and result are not in L2."""
+    """The time of `matmul` when the L2 lacks `missed_bytes` of what passes through it."""
     return _by_tile(matmul, missed_bytes, chip, fit, launch or launch_on(chip))[0].min(-1)
 
 
@@ -98,38 +105,76 @@ def _by_tile(
     matmul: Matmul, missed_bytes: Any, chip: Chip, fit: Coefficients, launch: Launch
 ) -> tuple[Any, Any, Any]:
     """The time with each tile, and the cube and vector cores that it starts."""
-    m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled = (
+    m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled, bypasses = (
         np.asarray(field, float)[..., None] for field in matmul
     )
-    tiles = batch * np.ceil(m / _TILE_M) * np.ceil(n / _TILE_N)
+    tile_m, tile_n = _tiles(chip.arch)
+    down, across = np.ceil(m / tile_m), np.ceil(n / tile_n)
+    tiles, line = batch * down * across, k * itemsize
     cores, waves = np.minimum(tiles, chip.cube_cores), np.ceil(tiles / chip.cube_cores)
-    rows, columns = np.minimum(m, _TILE_M), np.minimum(n, _TILE_N)
+    rows, columns = np.minimum(m, tile_m), np.minimum(n, tile_n)
 
     flops = 2 * _whole_fractals(rows) * _whole_fractals(columns) * _whole_fractals(k)
     cube = flops * slowdown / (CUBE_FP16_FLOP_PER_CYCLE * fit.cube_efficiency)
     scaling = scaled * rows * columns * fit.scaling_passes / (2 * ELEMENTS_PER_CYCLE)
+    cube_ns = waves * (cube + scaling) * 1e3 / chip.mhz
+
+    # One operand stays in L1 for a core's next tiles, if it takes no more than half of it.
+    a_uses, b_uses = (
+        np.where(side * line <= chip.arch.l1_bytes / 2, np.minimum(waves, sharers), 1)
+        for side, sharers in ((rows, across), (columns, down))
+    )
+    keeps_a = rows * (1 - 1 / a_uses) >= columns * (1 - 1 / b_uses)
+    a_share, b_share = np.where(keeps_a, 1 / a_uses, 1), np.where(keeps_a, 1, 1 / b_uses)
+    a_bytes, b_bytes = batch * m * line * across * a_share, batch * n * line * down * b_share
+    c_bytes, bypassing = batch * m * n * np.maximum(itemsize, 2), bypasses * b_bytes
+    missed = np.asarray(missed_bytes)[..., None] + batch * _fetched_again(m, n, line, chip)
+
     halvings = [_halvings(pitch * itemsize) for pitch in (a_pitch, b_pitch, n)]
     a_cost, b_cost, c_cost = (1 + fit.misalignment * count for count in halvings)
-    moved = ((rows * a_cost + columns * b_cost) * k + rows * columns * c_cost) * itemsize
-    loads = moved / fit.l2_bytes_per_cycle + np.ceil(k * itemsize / _LINE_BYTES) * fit.step_cycles
-    cube_ns, loads_ns = (waves * cycles * 1e3 / chip.mhz for cycles in (cube + scaling, loads))
+    moved = (rows * a_cost * a_share + columns * b_cost * b_share) * line
+    core_ns = waves * (moved + rows * columns * c_cost * itemsize) / fit.core_gb_s
+    steps = np.maximum(waves * np.ceil(line / _LINE_BYTES), 1)
+    core_ns = core_ns + steps * (fit.step_ns + mixed * fit.mixed_step_ns)
+    sharers = np.minimum(np.minimum(down, across), np.sqrt(cores)) ** fit.waiting
+    awaited_lines = (b_pitch > 0) * (missed + bypassing) / _LINE_BYTES * sharers / cores
+    core_ns = core_ns + awaited_lines * fit.miss_ns
 
-    hbm_ns = np.asarray(missed_bytes)[..., None] / (chip.hbm_gb_s * fit.hbm_efficiency)
+    cached = (a_bytes, a_pitch), (b_bytes - bypassing, b_pitch), (c_bytes, 0)
+    hit_share = np.maximum(1 - missed / np.maximum(sum(size for size, _ in cached), 1), 0)
+    hits_ns = hit_share * sum(fit.hits_ns(size, chip, pitch * itemsize) for size, pitch in cached)
+    hbm_ns = fit.misses_ns(missed, chip) + fit.bypassing_ns(bypassing, chip)
     hbm_ns = hbm_ns * np.where((m < 8) & (itemsize == 2), fit.few_rows_slowdown, 1)
-    memory_ns = (loads_ns**fit.overlap + hbm_ns**fit.overlap) ** (1 / fit.overlap)
-    work_ns = np.maximum(cube_ns, memory_ns)
+    loads_ns = fit.transfers_ns(core_ns, hits_ns + hbm_ns)
+    # The longer hides the shorter, but for one step of it.
+    work_ns = np.maximum(cube_ns, loads_ns) + np.minimum(cube_ns, loads_ns) / steps
 
     # On Atlas A2 the vector cores first repack an A whose rows are long and misaligned.
     repacks = (halvings[0] > 2) & (m >= _FRACTAL) & (a_pitch > 128) & (chip.arch is ATLAS_A2)
     vector_cores = 2 * cores * ((mixed > 0) | repacks & (itemsize == 2))
     fixed_ns = launch.time_ns(cores, vector_cores) + fit.latency_ns
-    # The measurements show that a few rows by a wide matrix get the widest tile, idle cores or not.
-    unused = (m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > _TILE_N)
+    # On Atlas A2 a few rows by a wide matrix are measured to get the widest tile, whatever idles.
+    unused = (m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > tile_n) & (chip.arch is ATLAS_A2)
     return np.where(unused, np.inf, fixed_ns + work_ns), cores, vector_cores
 
 
+@functools.cache
+def _tiles(arch: Architecture) -> Any:
+    return np.array([(m, n) for m in _SIDES for n in _SIDES if 4 * m * n <= arch.l0c_bytes]).T
+
+
+def _fetched_again(m: Any, n: Any, line_bytes: Any, chip: Chip) -> Any:
+    """Half the L2 holds a block of the smaller operand, and the other streams past each block."""
+    wave_side = np.sqrt(chip.cube_cores * chip.arch.l0c_bytes / 4)
+    block = np.maximum(chip.l2_bytes / 2 / np.maximum(line_bytes, 1), wave_side)
+    larger = np.maximum(m, n) * line_bytes
+    return np.maximum(np.ceil(np.minimum(m, n) / block) - 1, 0) * larger
+
+
 def built_in(chip: Chip) -> Coefficients:
-    return dataclasses.replace(FITTED[chip.arch.number], **fitted.SOCS.get(chip.name, {}))
+    number = chip.arch.number
+    own = fitted.SOCS.get(chip.name, {})
+    return Coefficients(**fitted.MEMORY[number] | fitted.MATMUL[number] | own)
 
 
 @functools.cache
@@ -139,16 +184,13 @@ def coefficients(chip: Chip) -> Coefficients:
     if not path:
         return built_in(chip)
     try:
-        values = dict(json.loads(Path(path).read_text()))
-        if "launch_ns" in values:  # Older fits have one fixed cost, with the launch in it.
-            launch_ns = launch_on(chip).time_ns(chip.cube_cores, 0)
-            values["latency_ns"] = max(0, values.pop("launch_ns") - launch_ns)
-        refit = Coefficients(**values)
+        refit = Coefficients(**json.loads(Path(path).read_text()))
         if not refit.is_physical():
             raise ValueError("a value is out of range")
     except (OSError, TypeError, ValueError) as error:
         raise BadSetting(
-            f"{REFIT_VARIABLE} names {path}, which is not a fitted model: {error}. "
+            f"{REFIT_VARIABLE} names {path}, which is not a fitted model of this release: "
+            f"{error}. "
             "Write one with `python -m torch_npu_inductor.simulator.fit_matmul_model`."
         ) from None
     return refit

@@ -21,11 +21,11 @@ def streaming_ns(
         return vector_ns(device, ranges, vector_model.elementwise([size for _, size in ranges]))
     chip = runtime.chip()
     fit = matmul_model.coefficients(chip)
-    l2_rate = fit.l2_bytes_per_cycle * chip.cube_cores * chip.mhz / 1e3
+    moved = sum(size for _, size in ranges)
+    core_ns = moved / chip.cube_cores / fit.core_gb_s
     cube_rate = fit.cube_efficiency * chip.peak_fp16_tflops * 1e3
     work_ns = max(
-        sum(size for _, size in ranges) / l2_rate,
-        _hbm_ns(_missed_bytes(device, ranges)),
+        fit.transfers_ns(core_ns, fit.serving_ns(moved, _missed_bytes(device, ranges), chip)),
         flops * matmul_model.cube_slowdown(chip, dtype.itemsize) / cube_rate,
     )
     launch_ns = launch_on(chip).time_ns(chip.cube_cores, 0)
@@ -38,28 +38,31 @@ def vector_ns(
     return _vector_ns(job, kind, _missed_bytes(device, ranges))
 
 
-def matmul_ns(device: int, ranges: Ranges, matmul: matmul_model.Matmul) -> TaskTime:
-    return _matmul_ns(matmul, _missed_bytes(device, ranges))
+def matmul_ns(
+    device: int, ranges: Ranges, matmul: matmul_model.Matmul, weights: Ranges = ()
+) -> TaskTime:
+    """`weights` are not among `ranges`, as they may bypass the L2."""
+    through_l2 = ranges if matmul.bypasses else [*weights, *ranges]
+    return _matmul_ns(matmul, _missed_bytes(device, through_l2))
 
 
 def attention_ns(device: int, ranges: Ranges, work: attention_model.Attention) -> TaskTime:
     chip = runtime.chip()
-    hbm_ns, rates = _hbm_ns(_missed_bytes(device, ranges)), attention_model.rates_on(chip)
+    hbm_ns = matmul_model.coefficients(chip).misses_ns(_missed_bytes(device, ranges), chip)
+    rates = attention_model.rates_on(chip)
     time_ns = attention_model.time_ns(work, hbm_ns, chip, rates, launch_on(chip))
     cores = int(attention_model.cores_for(work, chip))
     return TaskTime(time_ns, cores, 2 * cores)
 
 
-def _hbm_ns(missed_bytes: int) -> float:
-    chip = runtime.chip()
-    return missed_bytes / (matmul_model.coefficients(chip).hbm_efficiency * chip.hbm_gb_s)
-
-
 @functools.lru_cache(maxsize=1024)
 def _vector_ns(job: vector_model.Job, kind: str, missed_bytes: int) -> TaskTime:
-    chip, hbm_ns = runtime.chip(), _hbm_ns(missed_bytes)
+    chip = runtime.chip()
+    memory = matmul_model.coefficients(chip)
     overhead, rates = vector_model.overhead_of(kind, chip), vector_model.rates_on(chip)
-    time_ns = vector_model.time_ns(job, overhead, hbm_ns, chip, rates, launch_on(chip))
+    time_ns = vector_model.time_ns(
+        job, overhead, missed_bytes, chip, rates, launch_on(chip), memory
+    )
     return TaskTime(time_ns, 0, int(vector_model.cores_for(job, chip)))
 
 

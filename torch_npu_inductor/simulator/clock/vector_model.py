@@ -1,6 +1,6 @@
 """How long work on the vector cores takes: the vendor's operators, and Triton's kernels.
 
-Moving data through the cores, fetching what the L2 lacks and the arithmetic overlap in part.
+The transfers and the arithmetic overlap in part.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from catlass_templates import Chip
 from torch_npu_inductor.simulator.clock import fitted, vector_work
 from torch_npu_inductor.simulator.clock.launch import Launch
+from torch_npu_inductor.simulator.clock.memory import Memory
 
 # The profiles show that elementwise work gets a core for each 4 KiB of a tensor.
 _BYTES_FOR_A_CORE = 4096
@@ -20,7 +21,7 @@ _BYTES_FOR_A_CORE = 4096
 class Rates(NamedTuple):
     latency_ns: float
     """The first read and the last write, which nothing overlaps."""
-    bytes_per_cycle: float
+    core_gb_s: float
     """What one core moves to and from L2."""
     overlap: float
     """The norm that joins the times: 1 adds them, and a large one takes the longest."""
@@ -75,13 +76,20 @@ def cores_for(job: Job, chip: Chip) -> Any:
 
 
 def time_ns(
-    job: Job, overhead: Overhead, hbm_ns: Any, chip: Chip, rates: Rates, launch: Launch
+    job: Job,
+    overhead: Overhead,
+    missed: Any,
+    chip: Chip,
+    rates: Rates,
+    launch: Launch,
+    memory: Memory,
 ) -> Any:
-    """The time of `job` when what the L2 lacks takes `hbm_ns` to come."""
+    """The time of `job` when the L2 lacks `missed` bytes of it."""
     cores = cores_for(job, chip)
-    cycle_ns = 1e3 / chip.mhz / cores
     passes = (job.element_passes + job.elements * overhead.passes) / vector_work.ELEMENTS_PER_CYCLE
-    times = job.moved_bytes / rates.bytes_per_cycle * cycle_ns, passes * cycle_ns, hbm_ns
+    serving_ns = memory.serving_ns(np.maximum(job.moved_bytes, missed), missed, chip)
+    moving_ns = memory.transfers_ns(job.moved_bytes / rates.core_gb_s / cores, serving_ns)
+    times = moving_ns, passes * 1e3 / chip.mhz / cores
     streaming_ns = sum(time**rates.overlap for time in times) ** (1 / rates.overlap)
     setup_ns = overhead.setup_ns + cores * overhead.core_ns
     rows_ns = np.ceil(job.rows / cores) * overhead.row_ns

@@ -25,6 +25,7 @@ struct Ref {
   uint32_t end = 0;  // Of an on-chip tensor.
   Memory memory = Memory::kNone;
   Type type = Type::kU8;
+  bool bypasses_l2 = false;
 };
 
 enum class Use : uint8_t { kInput, kOutput, kInputOutput, kWorkspace };

@@ -47,16 +47,18 @@ class Tensor {
   Element operator()(uint64_t index) const { return {*this, index}; }
 
   Ref At(uint64_t index = 0) const {
-    return {address_ + index * sizeof(T), end_, memory_, TypeOf<T>()};
+    return {address_ + index * sizeof(T), end_, memory_, TypeOf<T>(), bypasses_l2_};
   }
 
  protected:
   Tensor() = default;
-  explicit Tensor(Ref ref) : address_(ref.address), end_(ref.end), memory_(ref.memory) {}
+  explicit Tensor(Ref ref)
+      : address_(ref.address), end_(ref.end), memory_(ref.memory), bypasses_l2_(ref.bypasses_l2) {}
 
   uint64_t address_ = 0;
   uint32_t end_ = 0;
   Memory memory_ = Memory::kNone;
+  bool bypasses_l2_ = false;
 };
 
 }  // namespace AscendSim
@@ -120,9 +122,11 @@ class GlobalTensor : public AscendSim::Tensor<T> {
     return GlobalTensor<U>(this->At());
   }
   T* GetPhyAddr(uint64_t index = 0) const { return reinterpret_cast<T*>(this->At(index).address); }
-  // Only a hint: results do not depend on it, and the clock does not read it.
+  // Only a hint: results do not depend on it.
   template <auto...>
-  void SetL2CacheHint(CacheMode) {}
+  void SetL2CacheHint(CacheMode mode) {
+    this->bypasses_l2_ = mode == CacheMode::CACHE_MODE_DISABLE;
+  }
 };
 
 }  // namespace AscendC
