@@ -22,7 +22,7 @@ TABLES = ("LAUNCH", "MEMORY", "MATMUL", "VECTOR", "OPERATORS", "ATTENTION")
 START = {
     "LAUNCH": {"cube_core_ns": 100, "vector_core_ns": 20, "mixed_ns": 2000},
     "MEMORY": {"conflict_slowdown": 1.3, "overlap": 3},
-    "MATMUL": {"mixed_step_ns": 100, "waiting": 0.5, "misalignment": 0.4, "scaling_passes": 5},
+    "MATMUL": {"mixed_step_ns": 100, "waiting": 0.5, "scaling_passes": 5},
     "VECTOR": {"latency_ns": 700, "core_gb_s": 80, "overlap": 3},
 }
 ATTENTION = {"setup_ns": 3000, "task_ns": 1000, "cube_efficiency": 0.7, "wide_slowdown": 1.5}
@@ -35,12 +35,12 @@ GIVEN = {
     2201: {
         "MEMORY": {"transfer_mhz": 1850, "miss_ns": 2.1, "l2_gb_s": 192}
         | {"hbm_efficiency": 0.868, "most_fill_gb_s": 1390},
-        "MATMUL": {"core_gb_s": 263, "step_ns": 259},
+        "MATMUL": {"core_gb_s": 263, "step_ns": 259, "request_share": 1},
     },
     3510: {
         "MEMORY": {"transfer_mhz": 1650, "miss_ns": 0, "l2_gb_s": 165, "conflict_slowdown": 1}
         | {"hbm_efficiency": 0.98, "most_fill_gb_s": 4000},
-        "MATMUL": {"core_gb_s": 175, "step_ns": 0, "waiting": 0},
+        "MATMUL": {"core_gb_s": 175, "step_ns": 0, "request_share": 0.5, "waiting": 0},
     },
 }
 # A source weighs as the root of its rows, up to this many, so that none outvotes the others.

@@ -15,7 +15,7 @@ from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import ascendc, control
-from torch_npu_inductor.tuning.choices import CatlassChoice
+from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 
 CARD_SAMPLES = 5
@@ -78,11 +78,19 @@ class Timer:
         self.manager.empty_cache()
         self._save()
 
+    def vendor_us(self, problem):
+        with timing_only(self.manager):
+            tensors = operator_for(problem).operands(problem, self.manager.device).tensors
+            return self._sample(VendorChoice.of(problem), problem, tensors)
+
     def _time(self, config, problem, tensors):
         source = config.source(problem, self.chip)
         if source.text not in self._loaded:  # Else each config would load and unload it.
             self._loaded[source.text] = toolchain.Kernel(source, self.chip)
-        with CatlassChoice(source, self.chip).bind(problem, tensors) as launch:
+        return self._sample(CatlassChoice(source, self.chip), problem, tensors)
+
+    def _sample(self, choice, problem, tensors):
+        with choice.bind(problem, tensors) as launch:
             if self.manager.simulated:  # Its clock gives the same time at every launch.
                 return self._stopwatch.sample(launch)
             launch()

@@ -113,7 +113,9 @@ def _missed(source: str, chip: Chip, activations: float, weights: float, results
 
 def _matmul(source: str, chip: Chip, matmul: Matmul, time_us: str) -> Row:
     m, n, k, batch, size = matmul[:5]
-    matmul = matmul._replace(slowdown=cube_slowdown(chip, size))
+    # No table has strides, so no row is padded. A square operand is taken to run along k.
+    layout = {"a_transposed": matmul.a_pitch != k, "b_transposed": matmul.b_pitch == k}
+    matmul = matmul._replace(slowdown=cube_slowdown(chip, size), **layout)
     sizes = m * k * size, n * k * size, m * n * max(size, 2)
     missed = _missed(source, chip, *(batch * part for part in sizes))
     missed -= matmul.bypasses * batch * sizes[1]
@@ -216,7 +218,8 @@ def _beside_open_kernels(folder: Path) -> Iterator[Row]:
 
 def beside_open_kernel(row: dict[str, str]) -> Row:
     m, n, k = shape = tuple(int(row[side]) for side in "mnk")
-    matmul = Matmul(m, n, k, a_pitch=k, b_pitch=k if row["layout_b"] == "nk" else n)
+    is_nk = row["layout_b"] == "nk"
+    matmul = Matmul(m, n, k, a_pitch=k, b_pitch=k if is_nk else n, b_transposed=is_nk)
     time_us = float(row["vendor_time_us"]) - GAP_NS / 1e3 * ("event" in row["timing"])
     cold = 2 * (m * k + n * k + m * n)
     return Row("open kernels", _chip(row), "paired", "float", matmul, cold, time_us, shape)

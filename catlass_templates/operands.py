@@ -1,5 +1,6 @@
 """What a problem's strides mean to a kernel. csrc/kernels/operands.h checks the same at launch."""
 
+from catlass_templates.chips import ATLAS_A2, Architecture
 from catlass_templates.problem import Problem, Strides
 
 SIZE_LIMIT = 2**31
@@ -9,6 +10,12 @@ ROW_STRIDE_LIMIT = 2**30
 def is_transposed(strides: Strides, columns: int) -> bool:
     """Whether copies must run down the operand's columns."""
     return strides.column != 1 if columns > 1 else strides.row == 1
+
+
+def is_too_wide(stride: int, itemsize: int, arch: Architecture) -> bool:
+    """Whether lines that far apart take an instruction each to load. It can count in words."""
+    units = stride if stride * itemsize % 4 else stride * itemsize // 4
+    return units >= (2**16 if arch == ATLAS_A2 else 2**32)
 
 
 def adds_bias(problem: Problem) -> bool:

@@ -42,6 +42,8 @@ class Tiling:
     """The tiles that each core takes from the originals while the operands are being repacked."""
     bypass: bool = False
     """Tiles of `b` that only one core reads come straight from HBM, past the L2."""
+    carry: bool = False
+    """The slots hold only a tile's last steps, and the core's next tile starts with those."""
 
 
 def ceil_div(size: int, part: int) -> int:

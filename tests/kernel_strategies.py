@@ -53,6 +53,7 @@ def configs(splits=(1,)):
         along=st.sampled_from("mn"),
         splits=st.sampled_from(splits),
         stagger=st.booleans(),
+        bypass=st.booleans(),
     )
 
 

@@ -50,6 +50,7 @@ class Waves(NamedTuple):
     b_share: Array
     missed_lines: Array  # That a core waits for, whether it or another fetches them.
     l2_bytes: Array  # All that the cores move, whether L2 holds it or not.
+    carried: Array  # The share of the steps that find one operand in L1.
     conflicting: Array  # The share of those in rows that get in each other's way there.
     hbm_bytes: Array
     bypassing_bytes: Array  # Of those.
@@ -83,6 +84,7 @@ class Lead(NamedTuple):
     steps: Array
     a: Copy
     b: Copy
+    hbm_bytes: Array  # That the repacking moves meanwhile.
 
 
 class Work(NamedTuple):

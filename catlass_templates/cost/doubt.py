@@ -26,6 +26,7 @@ _TRAITS: tuple[tuple[float, Callable[[Tiling], Hashable]], ...] = (
     (0.01, lambda c: c.cores),
     (0.02, lambda c: c.stagger),
     (0.03, lambda c: c.bypass),
+    (0.02, lambda c: c.carry),
     (0.015, lambda c: c),
 )
 

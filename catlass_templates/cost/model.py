@@ -96,6 +96,10 @@ def times_us(work: Work, chip: Chip, rates: Rates) -> Array:
         supplying + is_first * computing * tile.last_step,
         draining,
     )
+    unhindered = np.minimum(waves.carried * rates.carrying, 1)
+    stretches = stretches - unhindered * (
+        stretches - together(computing, supplying * 2 / 3, draining)
+    )
     waits = (
         each.bytes / bypassing - stretches * each.share for each in (waves.a_burst, waves.b_burst)
     )
@@ -113,6 +117,7 @@ def times_us(work: Work, chip: Chip, rates: Rates) -> Array:
     cycles = cycles + adding.rows * row + (adding.rows > 0) * (fetching + _ADDING_LATENCY)
     unpacked = _LEAD_SLOWDOWN * (load(lead.a) + load(lead.b))
     cycles = cycles + lead.steps * np.maximum(unpacked - multiplying / tile.steps, 0)
+    cycles = cycles + rates.lead_delay * lead.hbm_bytes / hbm
     starting = work.launches * (rates.launch_us + work.mixed * rates.mixed_us)
     starting = starting + work.started * (rates.core_us + work.mixed * rates.mixed_core_us)
     barriers = (work.adding.rows + work.reduce.chunks > 0) * 1 + (work.repack.chunks > 0)

@@ -40,6 +40,8 @@ class Rates(NamedTuple):
     vector_copy: Any  # The fixed cost of a copy to or from a vector core.
     overlap: Any  # The larger, the less two nearly saturated resources hold each other up.
     queueing: Any  # The same for a core's loads and the memory that all cores share.
+    carrying: Any  # How many steps run at the cube's pace for each one that is carried.
+    lead_delay: Any  # The share of its time in HBM by which repacking holds up a lead.
     evenness: Any  # How many of its share of the ragged tiles the busiest core goes without.
 
 

@@ -22,13 +22,12 @@ from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.epilogue_steps import out_dtype, vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
-from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
+from catlass_templates.operands import adds_bias, is_too_wide, is_transposed, needs_epilogue
 from catlass_templates.problem import DType, Format, Problem, Role, Strides
 from catlass_templates.products import tiled_widths
 from catlass_templates.tiling import FRACTAL, MX_SCALE_DEPTH, Tiling
 
 LINE_BYTES = 512
-_STRIDE_LIMIT = 65536  # From here on, a load takes an instruction for each row.
 _PANEL_BYTES = 32
 _FEW_LINES = 3  # Atlas A2 loads that many with a plain copy each.
 _ADDED_COLUMNS = 512  # That a cube core adds at a time.
@@ -38,7 +37,7 @@ _MOST_STREAM_PARTS = 7
 _FIELDS = attrgetter(
     *("m", "n", "k", "l0_k", "stages", "group", "splits"),
     *("stream", "a_slots", "b_slots", "matrices", "stagger", "on_cube", "cores", "lead"),
-    "bypass",
+    *("bypass", "carry"),
 )
 
 
@@ -82,6 +81,9 @@ class _Counter:
         self.staggers, self.on_cube = fields[11:13] > 0
         self.cores = np.minimum(np.where(fields[13], fields[13], np.inf), chip.cube_cores)
         self.lead, self.bypasses = fields[14], fields[15] > 0
+        carries = fields[16] > 0
+        self.carried = carries * np.maximum(fields[8], fields[9])
+        self.keeps_a, self.keeps_b = self.keeps_a & ~carries, self.keeps_b & ~carries
         self.b_in_fractals = problem.b_format is Format.FRACTAL_NZ
         self.along_n = np.array([tiling.along == "n" for tiling in tilings])
         self.packs_a = np.array(["a" in tiling.repack for tiling in tilings])
@@ -153,7 +155,11 @@ class _Counter:
             repack=self._repack(),
             reduce=self._reduce(parts, 2 * started),
             adding=self._adding(parts, started),
-            lead=Lead(np.minimum(self.lead, self.turns) * self.steps, *self._loads(False, False)),
+            lead=Lead(
+                np.minimum(self.lead, self.turns) * self.steps,
+                *self._loads(False, False),
+                2 * self._packed_bytes() * (self.lead > 0),
+            ),
         )
 
     def _tile(self) -> Tile:
@@ -236,7 +242,7 @@ class _Counter:
         pitch = np.where(lines == 1, step, stride * self.size)
         lines = lines * self.matrices * self.depth / (self.steps * depth)
         is_few = (lines <= _FEW_LINES) & (length % _PANEL_BYTES == 0) & (self.chip.arch == ATLAS_A2)
-        by_line = ~packed & (is_few | (stride >= _STRIDE_LIMIT))
+        by_line = ~packed & (is_few | is_too_wide(stride, self.size, self.chip.arch))
         each = np.where(by_line, 1, lines)
         instructions = np.where(by_line, np.maximum(lines, 1), 1) / self.matrices
         requests = np.where(packed, length / LINE_BYTES, _requests(length, step, pitch))
@@ -293,7 +299,7 @@ class _Counter:
         per_band = length * (swept_tile + sweeping * written)
         per_band += sweeping * (a_tile + b_tile - swept_tile)
         evicted = np.maximum(0, 1 - self.chip.l2_bytes / per_band)
-        read_again = counts[2:] * swept_tile / thickness * evicted
+        read_again = counts[2:] * swept_tile / thickness * evicted * (stacked > thickness)
         cold_a[2:] += read_again * self.along_n
         cold_b[2:] += read_again * ~self.along_n
 
@@ -340,6 +346,10 @@ class _Counter:
             b_share=b_share,
             missed_lines=(missed_a + missed_b) / LINE_BYTES,
             l2_bytes=counts * (a_tile + b_tile - kept) + stored * (written + ring),
+            carried=is_later
+            * self.carried
+            / self.steps
+            * np.maximum(1 - cores / (thickness * length), 0),
             conflicting=conflicting / (a_tile + b_tile),
             hbm_bytes=cold_a + cold_b + stored * written,
             bypassing_bytes=cold_b * self.bypasses,
@@ -402,8 +412,11 @@ class _Counter:
         outputs = outputs + self.is_split * float(self.batch * problem.m * problem.n)
         return job._replace(hbm_bytes=outputs * self.out_size)
 
+    def _packed_bytes(self) -> Array:
+        return self.packs_a * self.a_bytes + self.packs_b * self.b_bytes
+
     def _repack(self) -> VectorWork:
-        size = (self.packs_a * self.a_bytes + self.packs_b * self.b_bytes) * (self.lead == 0)
+        size = self._packed_bytes() * (self.lead == 0)
         chunks = _ceil(size, _REPACK_CHUNK_BYTES * self.chip.vector_cores)
         each = chunks * np.minimum(size, _REPACK_CHUNK_BYTES)
         # Rows are repacked for being unaligned, which takes about twice as long to read.

@@ -65,6 +65,7 @@ class MatmulConfig(Tiling, KernelConfig):
             + (f"_cores{self.cores}" if self.cores else "")
             + (f"_lead{self.lead}" if self.lead else "")
             + ("_bypass" if self.bypass else "")
+            + ("_carry" if self.carry else "")
         )
 
     @property
@@ -104,7 +105,8 @@ class MatmulConfig(Tiling, KernelConfig):
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         kernel = self.kernel(problem)
         options = ("a" in self.repack) | ("b" in self.repack) << 1 | self._evens(problem, chip) << 2
-        options |= self.stagger << 3 | self.bypass << 4 | self.lead << 8 | self.cores << 16
+        options |= self.stagger << 3 | self.bypass << 4 | self.carry << 5
+        options |= self.lead << 8 | self.cores << 16
         return KernelSource(
             self.name,
             _text(kernel, problem.dtype, bool(self.repack), self.on_cube),
@@ -121,9 +123,12 @@ class MatmulConfig(Tiling, KernelConfig):
         return predicted_us([self], problem, chip)[0]
 
     def with_rows_alike(self) -> "MatmulConfig":
-        """Staggering and stream-K sum each tile in an order of its own."""
+        """Staggering, carrying and stream-K sum each tile in an order of its own."""
         on_cube = self.on_cube and not self.stream
-        return dataclasses.replace(self, stagger=False, stream=False, on_cube=on_cube)
+        alike = dataclasses.replace(self, stagger=False, stream=False, on_cube=on_cube)
+        return (
+            dataclasses.replace(alike, carry=False, a_slots=0, b_slots=0) if self.carry else alike
+        )
 
     def to_dict(self) -> dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from catlass_templates.chips import ATLAS_A2, Chip
 from catlass_templates.cost import ranked
+from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.families.dense import (
     MAX_LEAD,
     MAX_MATRICES,
@@ -18,7 +19,7 @@ from catlass_templates.families.dense import (
     MatmulConfig,
 )
 from catlass_templates.grouped_sizes import typical_group_sizes
-from catlass_templates.operands import is_transposed, needs_epilogue, why_not_operands
+from catlass_templates.operands import is_too_wide, is_transposed, needs_epilogue, why_not_operands
 from catlass_templates.problem import Format, Problem, Strides
 from catlass_templates.template import Template
 from catlass_templates.tiling import FRACTAL, ceil_div, evened, round_up
@@ -26,10 +27,10 @@ from catlass_templates.tiling import FRACTAL, ceil_div, evened, round_up
 _SIDES = (16, 32, 64, 128, 256, 512)
 _ROW_BYTES = (256, 512, 1024, 2048, 4096)  # Of an L1 tile along k.
 _L2_LINE = 512
-_STRIDE_LIMIT = 65536
 _MOST_DECODED_ROWS = 64
 _WAVES_TO_A_LEAD = 6  # A shorter lead leaves the first waves too little of HBM.
 _CORE_BYTES_A_CYCLE = 80  # Of HBM's nominal rate, about what one core can ask for.
+_MOST_CARRIED = 6
 _LEAST_BYPASSING = 1 / 12  # Of the L2.
 _MOST_ADDED_ON_950 = 8192  # Outputs for each core. Its cube is slow in float32.
 
@@ -108,10 +109,28 @@ def with_residents(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterat
                 break
 
 
+def with_carry(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
+    """`config`, with what L1 can keep of its wider operand carried over to a core's next tile."""
+    down, across = ceil_div(problem.m, config.m), ceil_div(problem.n, config.n)
+    steps, cores = ceil_div(problem.k, config.k), chip.cube_cores
+    stacked = down if config.along == "m" else across
+    # If a band's thickness divides the cores, each core stays in one strip of it.
+    group = max(x for x in range(1, min(config.group, stacked) + 1) if cores % x == 0)
+    is_plain = config.splits == config.matrices == 1 and not (config.a_slots or config.b_slots)
+    if not is_plain or down * across // stacked * group <= cores or problem.dtype in FP8_DTYPES:
+        return
+    for slots in range(min(steps - 1, _MOST_CARRIED), config.stages - 1, -1):
+        kept = {"a_slots" if config.along == "m" else "b_slots": slots}
+        carrying = _with(config, group=group, carry=True, **kept)
+        if carrying.l1_bytes(problem, chip.arch) <= chip.arch.l1_bytes:
+            yield carrying
+            break
+
+
 def _on_fewer_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
     """`chip` has only those cores."""
     for config in _tilings(problem, chip, with_splits=False):
-        if config.m < problem.m or _is_wide(problem):
+        if config.m < problem.m or _too_wide(problem, chip):
             continue
         if problem.batch * ceil_div(problem.n, config.n) <= chip.cube_cores:
             yield config
@@ -129,15 +148,17 @@ def adds_on_cube(problem: Problem, chip: Chip) -> bool:
 
 
 def _on_all_cores(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
-    repack = _worth_repacking(problem)
-    is_wide = _is_wide(problem)
+    repack, must_repack = _worth_repacking(problem, chip), _too_wide(problem, chip)
     for config in _tilings(problem, chip):
         is_large = _is_large(config, problem, chip)
         variants = [config, *_schedules(config, problem, chip)] if is_large else [config]
-        if repack and (is_large or is_wide):
-            variants += [_with(variant, repack=repack) for variant in variants]
+        if repack and (is_large or must_repack):
+            ways = sorted({repack, must_repack} - {""})
+            variants += [_with(variant, repack=way) for way in ways for variant in variants]
         if is_large:
             variants += _with_leads(config, problem, chip, repack)
+        if _fills_l0c(config, chip):
+            variants += [x for variant in variants for x in with_carry(variant, problem, chip)]
         # A card may gain more or less from staggering than the model thinks, so offer both.
         if is_large and _can_stagger(config.m, config.n, config.k * config.splits, problem):
             variants.append(_with(config, stagger=not config.stagger))
@@ -228,9 +249,15 @@ def _bands(m: int, n: int, problem: Problem, chip: Chip) -> tuple[int, Literal["
     """A wave should cover a square. If the operands outgrow L2, thicker bands save more."""
     line_bytes, side = problem.k * problem.dtype.itemsize, max(m, n)
     group = max(1, round(math.sqrt(chip.cube_cores * min(m, n) / side)))
+    along: Literal["m", "n"] = "m" if m > n or (m == n and problem.m > problem.n) else "n"
     if min(problem.m, problem.n) * line_bytes > chip.l2_bytes / 8:
         group = max(group, min(chip.l2_bytes // 4 // (side * line_bytes), chip.cube_cores // 2))
-    return group, "m" if m > n or (m == n and problem.m > problem.n) else "n"
+        down, across = ceil_div(problem.m, m), ceil_div(problem.n, n)
+        stacked, length = (down, across) if along == "m" else (across, down)
+        # A band fills a wave. A thin last one would fetch the other operand again for little.
+        group = max(group, ceil_div(chip.cube_cores, length))
+        group = stacked if group < stacked < 1.5 * group else group
+    return group, along
 
 
 def _schedules(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
@@ -260,6 +287,10 @@ def _is_large(config: MatmulConfig, problem: Problem, chip: Chip) -> bool:
     return config.m * config.n >= min(chip.arch.l0c_bytes // 16, most // 2)
 
 
+def _fills_l0c(config: MatmulConfig, chip: Chip) -> bool:
+    return 6 * config.m * config.n > chip.arch.l0c_bytes
+
+
 def _line_strides(problem: Problem) -> tuple[int, int]:
     """From one contiguous line of `a`, and of `b`, to the next. 0 if there are no such."""
 
@@ -272,18 +303,24 @@ def _line_strides(problem: Problem) -> tuple[int, int]:
     return stride(problem.a, problem.m, problem.k), of_b
 
 
-def _is_wide(problem: Problem) -> bool:
-    return max(_line_strides(problem)) >= _STRIDE_LIMIT
-
-
-def _worth_repacking(problem: Problem) -> Literal["", "a", "b", "ab"]:
-    """The operands with very wide lines, or with unaligned ones that many tiles read."""
-    a, b = (
-        stride >= _STRIDE_LIMIT
-        or (stride * problem.dtype.itemsize % _L2_LINE != 0 and readers > 256)
-        for stride, readers in zip(_line_strides(problem), (problem.n, problem.m), strict=True)
+def _too_wide(problem: Problem, chip: Chip) -> str:
+    """The operands whose lines take an instruction each."""
+    strides = zip("ab", _line_strides(problem), strict=True)
+    return "".join(
+        x for x, stride in strides if is_too_wide(stride, problem.dtype.itemsize, chip.arch)
     )
-    return "ab" if a and b else "a" if a else "b" if b else ""
+
+
+def _worth_repacking(problem: Problem, chip: Chip) -> str:
+    """Those, and the operands with unaligned lines that many tiles read."""
+    too_wide = _too_wide(problem, chip)
+    return "".join(
+        name
+        for name, stride, readers in zip(
+            "ab", _line_strides(problem), (problem.n, problem.m), strict=True
+        )
+        if name in too_wide or (stride * problem.dtype.itemsize % _L2_LINE != 0 and readers > 256)
+    )
 
 
 def _with(config: MatmulConfig, **changes: Any) -> MatmulConfig:

@@ -58,8 +58,8 @@ class MxConfig(KernelConfig):
             return f"a tile's sides must be multiples of {_TILE_STEP}"
         if tiling.k % PAIR_DEPTH or tiling.l0_k % PAIR_DEPTH:
             return f"a tile's depths must be multiples of {PAIR_DEPTH}"
-        if tiling.splits > 1 or tiling.stagger or not tiling.is_portable:
-            return "these kernels do not split k, stagger, repack or load several matrices at once"
+        if tiling.splits > 1 or tiling.stagger or tiling.carry or not tiling.is_portable:
+            return "these kernels do not split k, stagger, carry, repack or load several matrices at once"
         if (needed := self.l1_bytes(problem, arch)) > arch.l1_bytes:
             return f"the tiles and scales need {needed} bytes of L1; there are {arch.l1_bytes}"
         return None

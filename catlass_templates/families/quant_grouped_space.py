@@ -8,7 +8,12 @@ from typing import Any, Literal
 from catlass_templates.chips import Chip
 from catlass_templates.cost import ranked
 from catlass_templates.families.dense import MAX_STAGES, MatmulConfig
-from catlass_templates.families.dense_space import fewer_cores, with_bypass, with_residents
+from catlass_templates.families.dense_space import (
+    fewer_cores,
+    with_bypass,
+    with_carry,
+    with_residents,
+)
 from catlass_templates.families.quant_grouped import OPS, QuantGroupedConfig, tile_step
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Problem
@@ -54,6 +59,8 @@ def _schedules(problem: Problem, chip: Chip) -> Iterator[MatmulConfig]:
         is_large = 8 * tiling.m * tiling.n > chip.arch.l0c_bytes
         if is_large and tiles > chip.cube_cores and not problem.grouped_along:
             yield from with_residents(tiling, problem, chip)
+            by_wider_side = replace(tiling, along="m" if tiling.m > tiling.n else "n")
+            yield from with_carry(by_wider_side, problem, chip)
         for cores in core_counts if tiling.m >= problem.m else ():
             if cores < tiles and tiles >= _LEAST_FULLNESS * round_up(tiles, cores):
                 limited = replace(tiling, cores=cores)

@@ -71,7 +71,10 @@ class BlockLoop {
         Load(task, k, k == round.start_k && round.first_k == task.first_k, last);
         k = next;
         if (k == round.start_k) {
-          if (last) loading = tasks.Next(task);
+          if (last) {
+            loading = tasks.Next(task);
+            stagger_.EndTask();
+          }
           const int64_t from = last ? task.first_k : round.end_k;
           round = stagger_.template RoundFrom<T>(from, task, tiling_.k);
           k = round.start_k;
@@ -250,7 +253,7 @@ class BlockLoop {
   const Operand bias_;
   Sink& sink_;
   const Tiling tiling_;
-  const Stagger stagger_;
+  Stagger stagger_;
   const L1Plan<T> plan_;
   TileLoader<T> a_;
   TileLoader<T> b_;

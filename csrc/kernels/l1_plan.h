@@ -88,7 +88,7 @@ class TileLoader {
  private:
   struct Content {
     const Operand* from;
-    int64_t offset;
+    GM_ADDR first;
     uint32_t rows;
     uint32_t columns;
     uint32_t matrices;
@@ -96,10 +96,11 @@ class TileLoader {
 
   CATLASS_DEVICE static bool Replaces(Content& held, const Operand& from, const Region& region,
                                       uint32_t matrices) {
-    const int64_t offset = from.Offset(region);
-    const bool same = held.matrices == matrices && held.from == &from && held.offset == offset &&
-                      held.rows == region.rows && held.columns == region.columns;
-    held = {&from, offset, region.rows, region.columns, matrices};
+    GM_ADDR first = from.data + from.Offset(region) * sizeof(T);
+    const bool same = held.matrices == matrices && held.first == first &&
+                      held.rows == region.rows && held.columns == region.columns &&
+                      held.from == &from;
+    held = {&from, first, region.rows, region.columns, matrices};
     return !same;
   }
 

@@ -170,9 +170,7 @@ class Repacked : public Inner {
 
     CATLASS_DEVICE static void Run(const Matmul& matmul) {
       const Tiling tiling = Tiling::Of(matmul);
-      // A resident tile is known by its offset, which means something else in a copy.
-      const bool is_resident = tiling.a_slots > 0 || tiling.b_slots > 0;
-      const int64_t lead = is_resident ? 0 : tiling.options >> kLeadShift & 0xFF;
+      const int64_t lead = tiling.options >> kLeadShift & 0xFF;
       if constexpr (RunsOn(Side::kVector)) {
         Repack::Run(matmul, lead == 0 ? INT64_MAX : CoresToKeepUp(matmul, lead));
         HandOver<Side::kVector, Side::kCube>();

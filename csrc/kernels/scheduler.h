@@ -10,7 +10,8 @@ enum TilingOption : uint32_t {
   kRepackB = 2,
   kEvenRows = 4,
   kStagger = 8,
-  kBypass = 16
+  kBypass = 16,
+  kCarry = 32
 };
 // The options' second byte is the lead of repacked.h. The rest is the most cube cores to use, or 0.
 constexpr uint32_t kLeadShift = 8;
@@ -112,6 +113,7 @@ class Stagger {
   // Neighbours across a band share one operand, and those along it the other. As in a Latin
   // square, both kinds are spread evenly over the steps.
   CATLASS_DEVICE Stagger(const Operand& out, const Tiling& tiling) {
+    if (tiling.options & kCarry) carried_ = Max(tiling.a_slots, tiling.b_slots);
     if (!(tiling.options & kStagger)) return;
     const int64_t across = TileScheduler(out, tiling).Thickness(), core = CubeIndex();
     const int64_t along = CeilDiv(int64_t{AscendC::GetBlockNum()}, across);
@@ -127,21 +129,28 @@ class Stagger {
   // A long k takes several rounds, or L2 would drop a tile before the last of its readers came.
   template <class T>
   CATLASS_DEVICE Round RoundFrom(int64_t first_k, const Task& task, int64_t step) const {
-    if (place_ == 0) return {first_k, first_k, task.end_k};
     constexpr int64_t kDepth = kRoundBytes / sizeof(T);
-    const int64_t end_k = Min(first_k + CeilDiv(kDepth, step) * step, task.end_k);
-    return {first_k, first_k + CeilDiv(end_k - first_k, step) * place_ / places_ * step, end_k};
+    const int64_t end_k =
+        place_ == 0 ? task.end_k : Min(first_k + CeilDiv(kDepth, step) * step, task.end_k);
+    const int64_t steps = Max(CeilDiv(end_k - first_k, step), int64_t{1});
+    const int64_t start = (steps * place_ / places_ + steps - earlier_ % steps) % steps;
+    return {first_k, first_k + start * step, end_k};
   }
+
+  // With kCarry, a task starts with the steps that the last one left in L1.
+  CATLASS_DEVICE void EndTask() { earlier_ += carried_; }
 
  private:
   static constexpr int64_t kRoundBytes = 32768;  // Of each row of `a`.
 
   int64_t place_ = 0;
   int64_t places_ = 1;
+  int64_t carried_ = 0;
+  int64_t earlier_ = 0;
 };
 
 // A cube core's tasks, among the first `count` tiles. Any class with `Next` can stand in.
-// The tiles are dealt out in turn, or in runs if an operand is resident.
+// The tiles are dealt out in turn, or in runs if an operand is resident for all of k.
 class TileTasks {
  public:
   CATLASS_DEVICE explicit TileTasks(const Matmul& matmul, int64_t count = -1)
@@ -154,7 +163,7 @@ class TileTasks {
         shares_b_(tiles_.Down() > 1 || (matmul.b.batches > 1 && matmul.b.batch_stride == 0)) {
     const Tiling tiling = Tiling::Of(matmul);
     const int64_t core = CubeIndex(), cores = AscendC::GetBlockNum();
-    const bool in_runs = tiling.a_slots > 0 || tiling.b_slots > 0;
+    const bool in_runs = (tiling.a_slots > 0 || tiling.b_slots > 0) && !(tiling.options & kCarry);
     if (count < 0) count = tiles_.Count();
     index_ = in_runs ? count * core / cores : core;
     end_ = in_runs ? count * (core + 1) / cores : count;

@@ -34,6 +34,9 @@ using BiasOf = std::conditional_t<kIsMx<T>, float, T>;
 template <class T>
 constexpr uint32_t kTileStep = sizeof(T) == 1 ? 2 * kFractal : kFractal;
 
+// Of the elements from one line to the next, in a copy from ND to NZ.
+constexpr int64_t kStrideLimit = int64_t{1} << (CATLASS_ARCH == 2201 ? 16 : 32);
+
 // With unit flags, Mmad and the fixpipe hand L0C to each other fractal by fractal.
 enum UnitFlag : uint8_t { kNoUnitFlag = 0, kKeepUnit = 2, kPassUnit = 3 };
 
@@ -134,6 +137,7 @@ template <class T>
 CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const Region& region,
                                 Via via = Via::kL2) {
   constexpr uint32_t kBlock = Catlass::BYTE_PER_C0 / sizeof(T), kFewLines = 3;
+  constexpr uint32_t kInWord = sizeof(uint32_t) / sizeof(T);
   // A column-major tile in nZ order has the same bytes as its transpose in zN order.
   const bool transposed = from.Transposed();
   const uint32_t lines = transposed ? region.columns : region.rows;
@@ -154,8 +158,17 @@ CATLASS_DEVICE L1Tile<T> GmToL1(const Local<T>& l1, const Operand& from, const R
     for (uint32_t line = 0; line < lines; ++line) {
       AscendC::DataCopy(l1[line * kBlock], first[line * stride], scatter);
     }
-  } else if (stride >= length && stride < Catlass::STRIDE_LIMIT) {
+  } else if (stride >= length && stride < kStrideLimit) {
     detail::Copy(to, detail::RowMajor(first, lines, length, stride));
+  } else if (GM_ADDR start = from.data + from.Offset(region) * sizeof(T);
+             stride >= length && stride < kStrideLimit * kInWord &&
+             (reinterpret_cast<uint64_t>(start) / sizeof(T) | stride | length) % kInWord == 0) {
+    // The stride's field counts elements, and a panel has the same bytes whatever their type.
+    const Operand words =
+        Operand::Dense<uint32_t>(start, 1, lines, length / kInWord, stride / kInWord);
+    AscendC::DataCopy(
+        l1.template ReinterpretCast<uint32_t>(), detail::Source<uint32_t>(words, {}, via),
+        detail::NdToNz(lines, words.columns, words.row_stride, RoundUp<kTileStep<T>>(lines)));
   } else {
     // The instruction's stride field cannot hold this stride, so go line by line.
     for (uint32_t line = 0; line < lines; ++line) {

@@ -60,7 +60,7 @@ def test_the_configs_on_offer(chip, shape):
 
 @on_both_architectures
 @pytest.mark.parametrize("config", [SMALL, SPLIT], ids=["cube", "split"])
-@pytest.mark.parametrize("step", [0, 3, 65535, 65536, 151936])
+@pytest.mark.parametrize("step", [0, 3, 65535, 65536, 65538, 151936])
 def test_row_strides_that_the_copy_instruction_cannot_hold(chip, config, step):
     dense = Problem.dense(19, 18, 20)
     rows, columns = Strides(0, step, 1), Strides(0, 1, step)

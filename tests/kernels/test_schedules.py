@@ -19,7 +19,8 @@ from kernel_harness import (
 )
 from kernel_strategies import check_drawn, configs, problems
 
-from catlass_templates import DType, MatmulConfig, Problem, Strides, candidates
+from catlass_templates import DType, MatmulConfig, Problem, Strides, candidates, chip_named
+from catlass_templates.operands import is_too_wide
 from torch_npu_inductor.simulator import ascendc, runtime
 from torch_npu_inductor.toolchain import Kernel
 
@@ -118,6 +119,61 @@ def test_a_resident_operand_is_loaded_once():
     problem, config = Problem.dense(64, 48 * 5, 64 * 3), replace(SMALL, group=1)
     assert len(spans(config, problem, "MTE2", cores=2)) == 10 * (3 + 3)
     assert len(spans(replace(config, a_slots=3), problem, "MTE2", cores=2)) == 2 * 3 + 10 * 3
+
+
+@one_of_each_width
+@settings(max_examples=25)
+@given(data=st.data())
+def test_a_carried_operand(data, chip, dtype):
+    slots = st.sampled_from([0, 2, 3, 5])
+    carrying = with_fields(a_slots=slots, b_slots=slots, carry=st.just(True))
+    check_drawn(data, chip, problems(dtype), carrying)
+
+
+@pytest.mark.parametrize("stagger", [False, True])
+def test_a_tile_starts_with_the_steps_that_the_last_one_left_in_l1(stagger):
+    problem = Problem.dense(32 * 5, 48 * 2, 64 * 7 - 9)
+    config = replace(SMALL, group=2, along="n", stagger=stagger, b_slots=3, carry=True)
+    assert len(spans(config, problem, "MTE2", cores=2)) == 10 * (7 + 7) - 2 * 4 * 3
+    assert config.with_rows_alike() == replace(SMALL, group=2, along="n")
+
+
+def test_large_matmuls_carry_their_wider_operand_in_bands_that_divide_the_cores():
+    for chip in A2, chip_named("Ascend910B4"):
+        carrying = [x for x in candidates(Problem.dense(4096, 4096, 4096), chip).fitting if x.carry]
+        assert carrying and all(chip.cube_cores % config.group == 0 for config in carrying)
+
+
+@pytest.mark.parametrize("m, b_batch, bypassed", [(32, 1, True), (33, 1, False), (32, 0, False)])
+def test_only_weights_that_one_core_reads_bypass_the_l2(m, b_batch, bypassed):
+    problem = Problem.dense(m, 512, 256, op="bmm", batch=2, layout="NT")
+    problem = replace(problem, b=problem.b._replace(batch=b_batch * problem.b.batch))
+    case, simulator = Case(problem), runtime.load()
+    torch.npu.synchronize()
+    simulator.npuSimL2Clear(0)
+    launch_cleanly(replace(SMALL, bypass=True).source(problem, A2), A2, case.arguments)
+    b = case.arguments[2]
+    missing = simulator.npuSimL2Touch(0, b.data_ptr() + 512, 2 * 512 * 256 - 1024)
+    assert missing == bypassed * (2 * 512 * 256 - 1024)
+    case.assert_exact()
+
+
+def test_only_large_weights_are_offered_past_the_l2_and_never_only_so():
+    def offered(*sizes):
+        return [config.bypass for config in candidates(Problem.dense(*sizes), A2).fitting]
+
+    assert offered(8, 4096, 4096)[0] and not all(offered(8, 4096, 4096))
+    assert not any(offered(8, 1024, 4096) + offered(1024, 4096, 4096))
+
+
+@pytest.mark.parametrize(
+    "chip, stride, loads",
+    [(A2, 131070, 2), (A2, 65537, 33), (A2, 131072, 33), (ASCEND_950, 151937, 2)],
+)
+def test_a_wide_stride_takes_one_load_if_the_instruction_can_hold_it(chip, stride, loads):
+    problem = replace(Problem.dense(32, 48, 64), a=Strides(0, stride, 1))
+    assert len(spans(SMALL, problem, "MTE2", chip)) == loads
+    assert is_too_wide(stride, 2, chip.arch) == (loads > 2)
 
 
 def test_staggered_cores_take_turns_to_wait_for_hbm():

@@ -12,8 +12,10 @@ from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.simulator.clock.matmul_model import Matmul
 
 CHIP = chip_named("Ascend910B3")
-RATES = {"cube_efficiency": 0.7, "hbm_efficiency": 0.6, "l2_bytes_per_cycle": 90, "overlap": 3}
-CARD = dataclasses.replace(matmul_model.built_in(CHIP), latency_ns=4000, **RATES)
+RATES = {"cube_efficiency": 0.7, "hbm_efficiency": 0.6, "core_gb_s": 140, "l2_gb_s": 130}
+CARD = dataclasses.replace(
+    matmul_model.built_in(CHIP), latency_ns=4000, most_fill_gb_s=CHIP.hbm_gb_s, **RATES
+)
 SHAPES = list(itertools.product([1, 64, 512, 4096], [256, 2048, 8192], [512, 4096, 12288]))
 
 
@@ -40,10 +42,10 @@ def test_a_refit_recovers_a_cards_rates_and_the_simulator_takes_it(tmp_path, mon
     assert "This fit, held-out rows: 32 rows, median error 0." in capsys.readouterr().out
 
 
-def test_a_fit_with_the_launch_in_its_fixed_cost_is_not_charged_twice(tmp_path, monkeypatch):
-    (tmp_path / "fit.json").write_text(json.dumps({"launch_ns": 7000} | RATES))
-    refit, matmul = load_refit(tmp_path / "fit.json", monkeypatch), Matmul(16, 20 * 16, 16)
-    assert 4000 < matmul_model.time_ns(matmul, 0, CHIP, refit) < 7100
+def test_a_fit_of_another_formula_is_refused_with_the_command_that_makes_one(tmp_path, monkeypatch):
+    (tmp_path / "fit.json").write_text(json.dumps({"l2_bytes_per_cycle": 90, "overlap": 3}))
+    with pytest.raises(BadSetting, match="of this release.*fit_matmul_model"):
+        load_refit(tmp_path / "fit.json", monkeypatch)
 
 
 def test_held_out_rows_do_not_touch_the_fit(tmp_path):

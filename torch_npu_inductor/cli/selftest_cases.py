@@ -56,6 +56,17 @@ def _on_the_cube(chip: Chip) -> list[Case]:
         Case("unit flags", plain, all_of_l0c),
         Case("staggered", plain, replace(_TILES, stagger=True)),
         Case("resident operand", plain, replace(_TILES, a_slots=5)),
+        Case(
+            "carried operand",
+            plain,
+            replace(_TILES, b_slots=3, group=2, along="n", cores=4, carry=True),
+        ),
+        Case(
+            "past the L2",
+            Problem.dense(16, _N, _K, layout="NT"),
+            replace(_TILES, m=16, bypass=True),
+        ),
+        Case("wide rows", replace(plain, a=Strides(0, 128256, 1)), _TILES),
         Case("batched loads", small, MatmulConfig(32, 48, 64, 64, matrices=8)),
     ]
 

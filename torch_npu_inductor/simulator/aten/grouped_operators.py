@@ -72,7 +72,6 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
     size = given.x.dtype.itemsize
     hf32 = dtype == float32 and torch_npu.npu.matmul.allow_hf32
     slowdown = matmul_model.cube_slowdown(runtime.chip(), size, hf32)
-    pitches = operator_costs.pitch(kept.x), operator_costs.pitch(kept.weight)
 
     def body(run: tasks.Run) -> float:
         spans = spans_of(group_list.on_host().tolist(), counted, k if along_k else m)
@@ -85,7 +84,8 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
         # The vendor's operator is timed as if the groups with any work shared it evenly.
         share = spans[-1].stop / busy
         sizes = (m, n, share) if along_k else (share, n, k)
-        matmul = matmul_model.Matmul(*sizes, busy, size, slowdown, *pitches, True, size == 1)
+        matmul = matmul_model.Matmul(*sizes, busy, size, slowdown, mixed=True, scaled=size == 1)
+        matmul = operator_costs.laid_out(matmul, kept.x, kept.weight)
         matmul = matmul if along_k else matmul.grouped()
         return operator_clock.matmul_ns(run.device, ranges, matmul, weights)
 

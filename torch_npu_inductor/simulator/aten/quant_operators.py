@@ -158,11 +158,11 @@ def _quant_matmul(call: VendorCall) -> Tensor:
     ranges, count = ranges_of(kept, target), math.prod(batch)
     rows, batches = (count * m, 1) if b.dim() == 2 else (m, count)
     slowdown = matmul_model.cube_slowdown(runtime.chip(), int8.itemsize)
-    pitches = operator_costs.pitch(kept["x1"]), operator_costs.pitch(kept["x2"])
     # The fixpipe can apply one scale for each column on the way to float16.
     scaled = dtype == bfloat16 or call["pertoken_scale"] is not None
     sizes = rows, n, k, batches, int8.itemsize
-    matmul = matmul_model.Matmul(*sizes, slowdown, *pitches, True, scaled)
+    matmul = matmul_model.Matmul(*sizes, slowdown, mixed=True, scaled=scaled)
+    matmul = operator_costs.laid_out(matmul, kept["x1"], kept["x2"])
 
     def body(run: tasks.Run) -> float:
         if not run.timing_only:

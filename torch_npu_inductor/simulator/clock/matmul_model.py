@@ -23,6 +23,7 @@ from torch_npu_inductor.simulator.clock.vector_work import ELEMENTS_PER_CYCLE
 REFIT_VARIABLE = "NPU_INDUCTOR_SIM_ATEN_MODEL"
 _FRACTAL = 16
 _LINE_BYTES = 512
+_ALIGNED_BYTES, _MOST_PITCH = 256, 65535
 _SIDES = (16, 32, 64, 96, 128, 192, 256)
 _MOST_BYPASSING_ROWS = 128  # One tile's. With more, a weight is read again.
 
@@ -39,8 +40,8 @@ class Coefficients(Memory):
     """More for each such step of the int8 and grouped operators."""
     waiting: float
     """1 if all the cores that share a tile wait while it is fetched, and 0 if they take turns."""
-    misalignment: float
-    """The share by which a transfer slows each time that its rows' alignment halves."""
+    request_share: float
+    """Of a line's time, the least that each request for a piece of it takes."""
     scaling_passes: float
     """The vector cores' passes over an int8 product that the cube does not hide."""
     cube_efficiency: float = 1
@@ -75,6 +76,10 @@ class Matmul(NamedTuple):
     """The vector cores scale the product."""
     bypasses: Any = False
     """B is read past the L2."""
+    a_transposed: Any = False
+    """A's rows in memory run along m."""
+    b_transposed: Any = True
+    """B's run along k, as those of a linear layer's weight do."""
 
     def grouped(self) -> "Matmul":
         """The grouped operator is measured to bypass the L2 with weights that it reads once."""
@@ -105,10 +110,10 @@ def _by_tile(
     matmul: Matmul, missed_bytes: Any, chip: Chip, fit: Coefficients, launch: Launch
 ) -> tuple[Any, Any, Any]:
     """The time with each tile, and the cube and vector cores that it starts."""
-    m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled, bypasses = (
-        np.asarray(field, float)[..., None] for field in matmul
-    )
-    tile_m, tile_n = _tiles(chip.arch)
+    fields = [np.asarray(field, float)[..., None] for field in matmul]
+    m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled, bypasses = fields[:-2]
+    a_transposed, b_transposed = fields[-2:]
+    tile_m, tile_n, may_repack = _plans(chip.arch)
     down, across = np.ceil(m / tile_m), np.ceil(n / tile_n)
     tiles, line = batch * down * across, k * itemsize
     cores, waves = np.minimum(tiles, chip.cube_cores), np.ceil(tiles / chip.cube_cores)
@@ -130,8 +135,22 @@ def _by_tile(
     c_bytes, bypassing = batch * m * n * np.maximum(itemsize, 2), bypasses * b_bytes
     missed = np.asarray(missed_bytes)[..., None] + batch * _fetched_again(m, n, line, chip)
 
-    halvings = [_halvings(pitch * itemsize) for pitch in (a_pitch, b_pitch, n)]
-    a_cost, b_cost, c_cost = (1 + fit.misalignment * count for count in halvings)
+    # CANN's MatMulV3 has the vector cores copy an operand with odd or very wide rows to fractals.
+    a_repacked, b_repacked = (
+        may_repack * size * ((pitch * itemsize % _ALIGNED_BYTES > 0) | (pitch > _MOST_PITCH))
+        for pitch, size in ((a_pitch, batch * m * line), (b_pitch, batch * n * line))
+    )
+    is_ragged = (a_pitch * itemsize % (_LINE_BYTES // 4) > 0) & (a_pitch > 128) & (m >= _FRACTAL)
+    must_repack = is_ragged & (itemsize == 2) | (np.maximum(a_pitch, b_pitch) > _MOST_PITCH)
+    a_pitch, b_pitch = a_pitch * (a_repacked == 0), b_pitch * (b_repacked == 0)
+    repacked = a_repacked + b_repacked
+    missed = missed + repacked * (1 + (2 * repacked > chip.l2_bytes))
+
+    a_row, b_row = np.where(a_transposed, rows, k), np.where(b_transposed, k, columns)
+    a_cost, b_cost, c_cost = (
+        np.maximum((pitch > 0) * fit.request_share * _requests(row * itemsize, pitch * itemsize), 1)
+        for row, pitch in ((a_row, a_pitch), (b_row, b_pitch), (columns, n))
+    )
     moved = (rows * a_cost * a_share + columns * b_cost * b_share) * line
     core_ns = waves * (moved + rows * columns * c_cost * itemsize) / fit.core_gb_s
     steps = np.maximum(waves * np.ceil(line / _LINE_BYTES), 1)
@@ -140,7 +159,7 @@ def _by_tile(
     awaited_lines = (b_pitch > 0) * (missed + bypassing) / _LINE_BYTES * sharers / cores
     core_ns = core_ns + awaited_lines * fit.miss_ns
 
-    cached = (a_bytes, a_pitch), (b_bytes - bypassing, b_pitch), (c_bytes, 0)
+    cached = (a_bytes, a_pitch), (b_bytes - bypassing, b_pitch), (c_bytes + 2 * repacked, 0)
     hit_share = np.maximum(1 - missed / np.maximum(sum(size for size, _ in cached), 1), 0)
     hits_ns = hit_share * sum(fit.hits_ns(size, chip, pitch * itemsize) for size, pitch in cached)
     hbm_ns = fit.misses_ns(missed, chip) + fit.bypassing_ns(bypassing, chip)
@@ -149,18 +168,26 @@ def _by_tile(
     # The longer hides the shorter, but for one step of it.
     work_ns = np.maximum(cube_ns, loads_ns) + np.minimum(cube_ns, loads_ns) / steps
 
-    # On Atlas A2 the vector cores first repack an A whose rows are long and misaligned.
-    repacks = (halvings[0] > 2) & (m >= _FRACTAL) & (a_pitch > 128) & (chip.arch is ATLAS_A2)
-    vector_cores = 2 * cores * ((mixed > 0) | repacks & (itemsize == 2))
+    vector_cores = 2 * cores * ((mixed > 0) | (may_repack > 0))
     fixed_ns = launch.time_ns(cores, vector_cores) + fit.latency_ns
     # On Atlas A2 a few rows by a wide matrix are measured to get the widest tile, whatever idles.
-    unused = (m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > tile_n) & (chip.arch is ATLAS_A2)
-    return np.where(unused, np.inf, fixed_ns + work_ns), cores, vector_cores
+    unused = ((m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > tile_n)) | must_repack & (
+        may_repack == 0
+    )
+    return (
+        np.where(unused & (chip.arch is ATLAS_A2), np.inf, fixed_ns + work_ns),
+        cores,
+        vector_cores,
+    )
 
 
 @functools.cache
-def _tiles(arch: Architecture) -> Any:
-    return np.array([(m, n) for m in _SIDES for n in _SIDES if 4 * m * n <= arch.l0c_bytes]).T
+def _plans(arch: Architecture) -> Any:
+    """Each tile's sides, and whether operands are repacked for it."""
+    tiles = [(m, n) for m in _SIDES for n in _SIDES if 4 * m * n <= arch.l0c_bytes]
+    return np.array(
+        [(*tile, repack) for repack in range(1 + (arch is ATLAS_A2)) for tile in tiles]
+    ).T
 
 
 def _fetched_again(m: Any, n: Any, line_bytes: Any, chip: Chip) -> Any:
@@ -200,6 +227,8 @@ def _whole_fractals(size: Any) -> Any:
     return np.ceil(size / _FRACTAL) * _FRACTAL
 
 
-def _halvings(pitch_bytes: Any) -> Any:
-    """How many times a line of L2 must be halved before rows of this pitch start on its pieces."""
-    return np.log2(_LINE_BYTES / np.gcd(pitch_bytes.astype(np.int64), _LINE_BYTES))
+def _requests(row_bytes: Any, pitch_bytes: Any) -> Any:
+    """The mean number for a line's worth of such rows, as `CountRequests` in rates.h counts them."""
+    alignment = np.gcd(pitch_bytes.astype(np.int64), _LINE_BYTES) / _LINE_BYTES
+    of_a_line = np.where(alignment > 1 / 4, 2 - alignment, 4 - 7 * alignment)
+    return np.maximum(of_a_line, _LINE_BYTES / np.maximum(row_bytes, 1))

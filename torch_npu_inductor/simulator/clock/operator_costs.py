@@ -65,7 +65,15 @@ def cost_of(name: str, arguments: dict[str, Any], outputs: list[Operand]) -> Cal
     return lambda device: operator_clock.vector_ns(device, ranges, job, kind)
 
 
-def pitch(matrix: Operand) -> int:
+def laid_out(matmul: matmul_model.Matmul, a: Operand, b: Operand) -> matmul_model.Matmul:
+    """`matmul`, with its operands as they lie in memory."""
+    a_transposed, b_transposed = (bool(_pitch(x)) and x.strides[-1] != 1 for x in (a, b))
+    return matmul._replace(
+        a_pitch=_pitch(a), b_pitch=_pitch(b), a_transposed=a_transposed, b_transposed=b_transposed
+    )
+
+
+def _pitch(matrix: Operand) -> int:
     """The elements from one row in memory to the next; 0 for a vector, and for FRACTAL_NZ."""
     plain = type(matrix) is Operand and len(matrix.shape) > 1 and 1 not in matrix.shape[-2:]
     return max(matrix.strides[-2:]) if plain else 0
@@ -124,4 +132,4 @@ def _matmul(a: Operand, b: Operand) -> matmul_model.Matmul:
     hf32 = a.dtype == torch.float32 and torch_npu.npu.matmul.allow_hf32
     slowdown = matmul_model.cube_slowdown(runtime.chip(), a.dtype.itemsize, hf32)
     sizes = m, n, k, math.prod(batch), a.dtype.itemsize
-    return matmul_model.Matmul(*sizes, slowdown, pitch(a), pitch(b))
+    return laid_out(matmul_model.Matmul(*sizes, slowdown), a, b)

@@ -11,7 +11,8 @@ _BUILT_IN = re.compile(
     r"(_keepa(?P<a_slots>\d{1,5}))?(_keepb(?P<b_slots>\d{1,5}))?(_batch(?P<matrices>\d{1,5}))?"
     r"(_pack(?P<repack>ab|a|b))?(?P<stagger>_stagger)?"
     r"(?P<on_cube>_oncube)?(_cores(?P<cores>\d{1,5}))?(_lead(?P<lead>\d{1,3}))?"
-    r"(?P<bypass>_bypass)?(?P<family>_fused|_int8|_grouped|_int8_grouped)?",
+    r"(?P<bypass>_bypass)?(?P<carry>_carry)?"
+    r"(?P<family>_fused|_int8|_grouped|_int8_grouped)?",
     re.ASCII,
 )
 
