@@ -303,6 +303,16 @@ class _Counter:
         cold_a[2:] += read_again * self.along_n
         cold_b[2:] += read_again * ~self.along_n
 
+        # Stream-K's cores read a tile at different times, unless their ranges of k happen to agree.
+        of_tail = np.minimum(self.left_over * (a_tile + b_tile), self.a_bytes + self.b_bytes)
+        apart = 1 - np.gcd(np.int64(self.left_over), np.int64(cores)) / np.maximum(
+            self.left_over, 1
+        )
+        lost = self.streams * apart * np.maximum(0, 1 - self.chip.l2_bytes / np.maximum(of_tail, 1))
+        again = lost * (self.left_over * (a_tile + b_tile) - of_tail)
+        cold_a[0] += again * (tiles < cores)
+        cold_a[3] += again * (tiles > cores)
+
         is_later = np.array([[0], [1], [1], [1]])
         reloading = np.array([tiles > 0, tiles > 0, tiles < 0, reloads > turns[1]])
         a_share, b_share = reloading | ~self.keeps_a, reloading | ~self.keeps_b

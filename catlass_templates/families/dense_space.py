@@ -31,6 +31,7 @@ _MOST_DECODED_ROWS = 64
 _WAVES_TO_A_LEAD = 6  # A shorter lead leaves the first waves too little of HBM.
 _CORE_BYTES_A_CYCLE = 80  # Of HBM's nominal rate, about what one core can ask for.
 _MOST_CARRIED = 6
+_LONG_ROW_BYTES = 65536  # From about here on, what a wave reads does not fit the L2.
 _LEAST_BYPASSING = 1 / 12  # Of the L2.
 _MOST_ADDED_ON_950 = 8192  # Outputs for each core. Its cube is slow in float32.
 
@@ -188,7 +189,7 @@ def _with_leads(
 
 
 def _tilings(problem: Problem, chip: Chip, with_splits: bool = True) -> Iterator[MatmulConfig]:
-    arch, size = chip.arch, problem.dtype.itemsize
+    arch, size, cores = chip.arch, problem.dtype.itemsize, chip.cube_cores
     depths = sorted({min(row_bytes // size, round_up(problem.k)) for row_bytes in _ROW_BYTES})
     for m, n in _tile_shapes(problem, chip):
         l0_k = min(arch.l0a_bytes // m, arch.l0b_bytes // n) // (2 * size)
@@ -198,9 +199,12 @@ def _tilings(problem: Problem, chip: Chip, with_splits: bool = True) -> Iterator
         tiles = problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, n)
         group, along = _bands(m, n, problem, chip)
         for k in sorted({*depths, _deepest(m, n, l0_k, problem, chip)} - {0}):
-            most_splits = min(chip.cube_cores // tiles, problem.k // k, MAX_SPLITS)
+            most_splits = min(cores // tiles, problem.k // k, MAX_SPLITS)
             # Each core that starts costs time too.
             choices = {most_splits, ceil_div(most_splits, 2)} if with_splits else set()
+            if with_splits and tiles < cores and problem.k * size >= _LONG_ROW_BYTES:
+                # These fill whole waves. Unlike stream-K's, their cores share tiles in step.
+                choices.add(min(cores // math.gcd(tiles, cores), MAX_SPLITS))
             for splits in sorted({1, *choices} - {0}):
                 most_stages = min(arch.l1_bytes // ((m + n) * k * size), MAX_STAGES)
                 stagger = arch.staggers and _can_stagger(m, n, k * splits, problem)

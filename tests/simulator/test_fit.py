@@ -44,7 +44,7 @@ def test_a_refit_recovers_a_cards_rates_and_the_simulator_takes_it(tmp_path, mon
 
 def test_a_fit_of_another_formula_is_refused_with_the_command_that_makes_one(tmp_path, monkeypatch):
     (tmp_path / "fit.json").write_text(json.dumps({"l2_bytes_per_cycle": 90, "overlap": 3}))
-    with pytest.raises(BadSetting, match="of this release.*fit_matmul_model"):
+    with pytest.raises(BadSetting, match=r"of this release.*fit_matmul_model"):
         load_refit(tmp_path / "fit.json", monkeypatch)
 
 

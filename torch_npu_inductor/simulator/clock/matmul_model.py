@@ -228,7 +228,7 @@ def _whole_fractals(size: Any) -> Any:
 
 
 def _requests(row_bytes: Any, pitch_bytes: Any) -> Any:
-    """The mean number for a line's worth of such rows, as `CountRequests` in rates.h counts them."""
+    """The mean number for a line's worth of such rows, as `CountRequests` in rates.h has it."""
     alignment = np.gcd(pitch_bytes.astype(np.int64), _LINE_BYTES) / _LINE_BYTES
     of_a_line = np.where(alignment > 1 / 4, 2 - alignment, 4 - 7 * alignment)
     return np.maximum(of_a_line, _LINE_BYTES / np.maximum(row_bytes, 1))
