@@ -53,7 +53,7 @@ class Row(NamedTuple):
     table: str
     chip: Chip
     family: str
-    """float, int8, grouped, vector or attention; replayed or paired, for matmuls that events timed."""
+    """float, int8, grouped, vector or attention; replayed or paired, where events timed it."""
     kind: str
     work: Matmul | Job | Attention
     missed_bytes: float

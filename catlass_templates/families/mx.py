@@ -59,7 +59,7 @@ class MxConfig(KernelConfig):
         if tiling.k % PAIR_DEPTH or tiling.l0_k % PAIR_DEPTH:
             return f"a tile's depths must be multiples of {PAIR_DEPTH}"
         if tiling.splits > 1 or tiling.stagger or tiling.carry or not tiling.is_portable:
-            return "these kernels do not split k, stagger, carry, repack or load several matrices at once"
+            return "these kernels do not split k, stagger, carry, repack or load several matrices"
         if (needed := self.l1_bytes(problem, arch)) > arch.l1_bytes:
             return f"the tiles and scales need {needed} bytes of L1; there are {arch.l1_bytes}"
         return None

@@ -57,6 +57,12 @@ def _become_triton_ascend(module: Any) -> None:
         setattr(cann, library.__name__.rpartition(".")[2], library)
 
 
+@_changes("triton.runtime.cache")
+def _spare_the_compilers_hash(module: Any) -> None:
+    """Cache keys hash Triton's compiler, which takes seconds. Nothing here runs that compiler."""
+    module.triton_key = lambda: f"{sys.modules['triton'].__version__} interpreted"
+
+
 @_changes("torch.utils._triton")
 def _name_the_compiler(module: Any) -> None:
     """Cache keys ask the GPU's driver. This keeps simulated entries apart from a card's."""
