@@ -9,7 +9,7 @@ CONDA ?= micromamba
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-all test-quick vllm test-vllm test-torch-2.10 lint types bench format
+.PHONY: run test test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
@@ -51,8 +51,14 @@ lint: $(READY)
 types: $(READY)
 	$(BIN)/mypy
 
-# A benchmark that reads the simulator's counters or clock runs on it, also where there is a card.
+# The README's figures.
 bench: $(READY)
+	$(BIN)/python benchmarks/bench_vendor.py
+	$(BIN)/python benchmarks/bench_models.py --without generate_text
+	NPU_INDUCTOR_SIMULATOR=on $(BIN)/python benchmarks/bench_layers.py --chip Ascend910B1 --model Qwen3-8B
+
+# A benchmark that reads the simulator's counters or clock runs on it, also where there is a card.
+bench-all: $(READY)
 	@set -e; for script in benchmarks/bench_*.py; do echo "== $$script"; \
 	on=$$(grep -qE 'torch_npu_inductor.simulator|SIM_|timing.only' $$script && echo on || true); \
 	NPU_INDUCTOR_SIMULATOR=$${on:-$$NPU_INDUCTOR_SIMULATOR} $(BIN)/python $$script; done
@@ -67,6 +73,7 @@ $(READY): pyproject.toml setup.py torch_npu_inductor.pth
 	$(BIN)/pip install --quiet --no-deps '$(TORCH)' 2>/dev/null || \
 		$(BIN)/pip install --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
 	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/python -m compileall -q catlass_templates torch_npu_inductor
 	touch $@
 
 # vLLM needs other releases of transformers and numpy. All else, torch included, comes from .venv.

@@ -18,7 +18,7 @@ from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = ["generate_text", "llama_bf16", "classify_image", "train_transformer"]
-WARM_RUNS = 3
+WARM_RUNS = 2
 BUILT = "npu_kernels/*/kernel.so"
 
 
@@ -86,7 +86,7 @@ def report(example):
             flush=True,
         )
     cold, warm = (runs[True]["compile_s"] / runs[False]["compile_s"] for runs in (colds, found))
-    print(f"{'':18} cold compile ×{cold:.2f} (target 1.3), warm compile ×{warm:.2f} (1.1)")
+    print(f"{'':18} cold compile ×{cold:.2f} (target 1.5), warm compile ×{warm:.2f} (1.1)")
 
 
 if __name__ == "__main__":

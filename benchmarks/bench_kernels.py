@@ -86,7 +86,7 @@ def traffic(problem: Problem) -> int:
 
 
 def bytes_per_us(chip: Chip) -> float:
-    """The share of the nominal rate that the vendor's library reaches is also the clock's limit."""
+    """What the clock allows a read that bypasses the L2."""
     return chip.hbm_gb_s * 1e3 * matmul_model.built_in(chip).hbm_efficiency
 
 

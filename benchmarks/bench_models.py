@@ -6,8 +6,9 @@ Name models as arguments to run only those. Each runs in a process of its own.
 import argparse
 import functools
 import multiprocessing
+import os
 import runpy
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -87,15 +88,20 @@ def train_transformer():
     return step
 
 
-STEPS = {
-    **{
-        f"{name}_decode_{batch}": functools.partial(decode, sizes, batch)
-        for name, sizes in {"small_qwen3": SMALL_QWEN3, "qwen3_8b_layer": QWEN3_8B}.items()
-        for batch in (1, 8)
-    },
+STEPS = {  # The slowest to simulate start first.
     **{step.__name__: step for step in (generate_text, llama_bf16, classify_image)},
     "train_transformer": train_transformer,
+    **{
+        f"{name}_decode_{batch}": functools.partial(decode, sizes, batch)
+        for name, sizes in {"qwen3_8b_layer": QWEN3_8B, "small_qwen3": SMALL_QWEN3}.items()
+        for batch in (1, 8)
+    },
 }
+
+
+def measure_apart(name):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, name).result()
 
 
 def measure(name):
@@ -108,6 +114,7 @@ def measure(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(STEPS))
+    parser.add_argument("--without", nargs="+", default=(), choices=STEPS, metavar="MODEL")
     parser.add_argument("--kernels", action="store_true", help="print each comparison too")
     options = parser.parse_args()
     if unknown := set(options.models) - STEPS.keys():
@@ -115,9 +122,10 @@ def main():
     unit = "simulated µs" if installation.is_simulated() else "µs"
     print(f"Device time of one step, in {unit}. The target is at most ×{MOST_SLOWDOWN}.")
     print(f"{'':24}{'torch_npu':>11}{'with ours':>11}{'':8}{'untuned calls':>15}")
-    for name in options.models or STEPS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            found = process.submit(measure, name).result()
+    names = [name for name in options.models or STEPS if name not in options.without]
+    # Processes would share a card, but each has a simulator of its own.
+    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if installation.is_simulated() else 1)
+    for name, found in zip(names, threads.map(measure_apart, names), strict=True):
         ratio, untuned = found.tuned_us / found.baseline_us, sum(x.calls for x in found.untuned)
         times = f"{found.baseline_us:11,.1f}{found.tuned_us:11,.1f}  ×{ratio:.3f}"
         print(f"{name:24}{times}{untuned:15g}{'  MISSED' * (ratio > MOST_SLOWDOWN)}", flush=True)

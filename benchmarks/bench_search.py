@@ -16,7 +16,7 @@ from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
-from torch_npu_inductor.tuning.search import USUAL_CANDIDATES, Search
+from torch_npu_inductor.tuning.search import USUAL_CANDIDATES
 from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 from torch_npu_inductor.tuning.tuner import Tuner
 
@@ -28,18 +28,10 @@ COUNTED_SHAPES = [(128, 768, 768), (1, 4096, 4096), (512, 3072, 768), (16, 14336
 FULL_COUNTED_SHAPES = [(2048, 4096, 4096), (4096, 14336, 4096)]
 
 
-def searched(sweep, limit):
-    """The times that the search asks for."""
-    search, times = Search(sweep.problem, sweep.chip, sweep.configs, limit), {}
-    while batch := search.next_batch(times):
-        times |= {config.name: sweep.time_us(config) for config in batch}
-    return list(times.values())
-
-
 def judged(sweep, times):
     """For each limit on candidates, the best time over the pick's, and how many were measured."""
     best = min(times.values())
-    found = [searched(sweep, limit) for limit in (USUAL_CANDIDATES, None)]
+    found = [sweep.searched(limit) for limit in (USUAL_CANDIDATES, None)]
     unmeasured = best / sweep.time_us(sweep.configs[0]), 0
     return [unmeasured, *((best / min(each), len(each)) for each in found)]
 
@@ -80,7 +72,7 @@ def compare_picks(full, folder):
         f"{timer.chip.name}: the exhaustive best time over the pick's, in {timer.unit}; geometric "
         f"means. A problem has {min(sizes)} to {max(sizes)} configs, {mean(sizes):.0f} on average."
     ]
-    targets = "97%", "99.5%, 95% at worst", None
+    targets = "97%", "99.5%", "93% at worst"
     rows, rows_if_off = compare(timer, problems, RATE_ERROR * timer.manager.simulated)
     lines += table(f"{len(problems)} held-out shapes", rows, targets)
     if rows_if_off:

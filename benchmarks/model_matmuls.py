@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 from typing import NamedTuple
 
-from catlass_templates import DType, Problem
+from catlass_templates import DType, Problem, Strides
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.families.quant_grouped import GROUPED_MM, QUANT_MATMUL, dense_problem
 from catlass_templates.problem import Extra
@@ -63,6 +63,19 @@ def sample(models, count, most_products=MOST_PRODUCTS):
         if problem.batch * problem.m * problem.n * problem.k <= most_products:
             problems[problem] = None
     return list(problems)
+
+
+def training_step(models, tokens):
+    """Each 16-bit weight's three matmuls at full size. q is a slice of q, k and v side by side."""
+    for model in (model for model in models.values() if model.dtype is HALF):
+        hidden, wide = model.hidden, model.feed_forward
+        for n, k in (model.qkv, hidden), (wide, hidden), (hidden, wide), (model.outputs, hidden):
+            yield Problem.dense(tokens, n, k, HALF, "NT")
+            yield Problem.dense(tokens, k, n, HALF, "NN")
+            yield Problem.dense(n, k, tokens, HALF, "TN")
+        sliced = Strides(0, model.qkv, 1)
+        yield replace(Problem.dense(tokens, hidden, hidden, HALF, "NN"), a=sliced)
+        yield replace(Problem.dense(tokens, hidden, hidden, HALF, "NT"), out=sliced)
 
 
 def with_epilogues(problems):

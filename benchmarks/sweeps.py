@@ -17,6 +17,7 @@ from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import ascendc, control
 from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
+from torch_npu_inductor.tuning.search import Search
 
 CARD_SAMPLES = 5
 SIMULATED_CHIPS = ("Ascend910B1", "Ascend950PR_9589")
@@ -107,6 +108,13 @@ class Sweep:
         if config.name not in self._times:
             self._times[config.name] = self._measure(config)
         return self._times[config.name]
+
+    def searched(self, limit=None):
+        """The times that the search asks for."""
+        search, times = Search(self.problem, self.chip, self.configs, limit), {}
+        while batch := search.next_batch(times):
+            times |= {config.name: self.time_us(config) for config in batch}
+        return list(times.values())
 
     def contenders(self, floors_us=None):
         """Each config's time, but for those whose floor is above a time already measured.
