@@ -9,7 +9,7 @@ CONDA ?= micromamba
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
+.PHONY: run test test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
@@ -17,7 +17,10 @@ run: $(READY)
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not thorough'
 
-# Also the tests for Ascend 950, and the slowest runs of whole programs.
+# The rest: most kernels for Ascend 950, and the tests that run whole programs or many mutants.
+test-thorough: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m thorough
+
 test-all: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
 

@@ -17,6 +17,7 @@ def products_on_catlass(op, table):
     return sum(int(weights or 1) * int(count) for weights, count in rows)
 
 
+@pytest.mark.thorough
 def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     done = run_python(
         "-u",
@@ -45,6 +46,7 @@ def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_the_example_runs_from_a_built_wheel(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

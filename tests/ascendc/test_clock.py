@@ -30,6 +30,12 @@ tiles = library.add("""
       const auto tile = Gm<half>(x)[GetBlockIdx() * arg[2] + i * 256 * arg[1]];
       DataCopy(L1(), tile, Nd2NzParams(1, 256, 256, 0, arg[1], 256, 1, 0));
     }""")
+# arg: tiles for each core, and whether they bypass the L2.
+stream = library.add("""
+    auto from = Gm<half>(x)[GetBlockIdx() * arg[0] * 65536];
+    if (arg[1]) from.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
+    for (int i = 0; i < arg[0]; ++i) DataCopy(L1(), from[i * 65536], 65536);""")
+barriers = Library("mixed").add("for (int i = 0; i < arg[0]; ++i) SyncAll<false>();")
 chase = library.add("""
     FixpipeParamsV220 drain(256, 128, 128, 256, false);
     drain.unitFlag = arg[0];
@@ -121,6 +127,34 @@ def test_cores_share_hbm():
     one, many = (work_ns(tiles, 32, 256, 32 << 16, blocks=blocks) for blocks in (1, 24))
     assert many > 1.5 * one
     assert 0.7 < 24 * (32 << 17) / many / A2.hbm_gb_s < 1
+
+
+@pytest.mark.parametrize(
+    "bypasses, warm, published_gb_s",
+    [(0, False, 1400), (1, False, 1527), (1, True, 1527), (0, True, 4618)],
+)
+def test_all_cores_read_at_about_the_published_rates(bypasses, warm, published_gb_s):
+    gb_s = 24 * (32 << 17) / work_ns(stream, 32, bypasses, blocks=24, warm=warm)
+    assert 0.85 * published_gb_s < gb_s < published_gb_s
+
+
+def test_a_transfer_is_no_faster_on_a_faster_core():
+    slow, fast = (
+        work_ns(stream, 8, 0, chip=CHIPS[f"Ascend910{x}"], warm=True) for x in ("_9362", "B3")
+    )
+    assert slow == pytest.approx(fast, rel=0.01)
+
+
+def test_rows_32_kib_apart_get_in_each_others_way():
+    apart, nearer = (
+        work_ns(tiles, 16, stride, 256, blocks=24, warm=True) for stride in (16384, 12288)
+    )
+    assert apart > 1.15 * nearer
+
+
+def test_a_barrier_among_all_cores_takes_its_published_time():
+    one, three = (timed(barriers, count, blocks=24).duration_ns for count in (1, 3))
+    assert (three - one) / 2 == pytest.approx(1900, rel=0.03)
 
 
 def test_a_core_gets_a_shared_tile_no_sooner_than_its_fetch():

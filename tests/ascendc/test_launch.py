@@ -135,6 +135,7 @@ def test_clang_builds_mixed_kernels_with_source_lines(monkeypatch):
     assert text_at(finding.source).startswith("DataCopy(Gm(out)")
 
 
+@pytest.mark.thorough
 def test_the_environment_switches_the_checks():
     script = """
         import os, pytest, torch

@@ -42,6 +42,7 @@ def sources(chip, side):
 
 @on_both_architectures
 @pytest.mark.parametrize("side", ["cube", "vector", "host"])
+@pytest.mark.thorough
 def test_every_family_keeps_the_rules_under_clang(chip, side):
     found = sources(chip, side)
     faults, kernels = device_rules.violations(device_rules.one_file(found), chip.arch, side)
@@ -51,6 +52,7 @@ def test_every_family_keeps_the_rules_under_clang(chip, side):
 
 @on_both_architectures
 @pytest.mark.parametrize("side", ["cube", "vector"])
+@pytest.mark.thorough
 def test_every_family_compiles_without_a_warning_for_the_simulator(chip, side):
     text = device_rules.one_file(sources(chip, side))
     assert device_rules.host_compiler_errors(text, chip.arch, side) == ""

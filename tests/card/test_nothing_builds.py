@@ -65,6 +65,7 @@ def test_a_model_compiles_on_aten_with_one_warning(cause, mode, tmp_path, monkey
     assert len(compiles) <= 8
 
 
+@pytest.mark.thorough
 def test_winners_from_a_file_that_do_not_build_fall_back_unless_strict(tmp_path, monkeypatch):
     # So that the file is valid on both sides of the change of compiler.
     monkeypatch.setattr(torch_npu_inductor.toolchain, "runtime_version", lambda: "9.0")

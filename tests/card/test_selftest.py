@@ -49,6 +49,7 @@ def test_every_family_passes(selftest):
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_each_fault_fails_its_own_case_and_the_rest_still_run(selftest, monkeypatch):
     problem = Problem.dense(40, 48, 56)
     cases = [

@@ -20,6 +20,7 @@ SCRIPT = """
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_nothing_imports_it_where_cann_is():
     stand_in = native_build.build(runtime._recipe(), runtime.cache_folder()).parent
     done = run_python(SCRIPT, NPU_INDUCTOR_SIMULATOR="off", LD_LIBRARY_PATH=str(stand_in))

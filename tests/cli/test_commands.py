@@ -16,6 +16,7 @@ def doctor(**environment):
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_doctor_passes_a_sound_installation_and_warns_of_a_doubtful_mask():
     status, checks = doctor(ASCEND_RT_VISIBLE_DEVICES="0-1")
     assert status == 0
@@ -35,6 +36,7 @@ def test_doctor_passes_a_sound_installation_and_warns_of_a_doubtful_mask():
         ({"TORCHINDUCTOR_NPU_CATLASS_DIR": "/no/such"}, "headers", "TORCHINDUCTOR_NPU_CATLASS_DIR"),
     ],
 )
+@pytest.mark.thorough
 def test_doctor_names_the_fix(environment, name, fix):
     status, checks = doctor(**environment)
     assert (status, checks[name]["status"]) == (1, "error")
@@ -42,6 +44,7 @@ def test_doctor_names_the_fix(environment, name, fix):
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_timing_only_gives_the_computed_times_and_stores_nothing(tmp_path):
     shapes = tmp_path / "shapes.csv"
     shapes.write_text(

@@ -114,6 +114,7 @@ def test_merge_joins_files_and_leaves_them_alone(tmp_path):
         npu_inductor("merge", tmp_path / "missing.json", "-o", merged)
 
 
+@pytest.mark.thorough
 def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, tmp_path):
     alone, together = tmp_path / "alone.json", tmp_path / "together.json"
     expected = tune(shapes, "-o", alone)

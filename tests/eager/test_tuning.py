@@ -84,6 +84,7 @@ def test_a_size_that_keeps_changing_is_not_tuned_without_end(monkeypatch):
     runs[2].assert_ran_aten("its n keeps changing")
 
 
+@pytest.mark.thorough
 def test_record_tune_offline_and_replay_strictly_in_another_process(tmp_path):
     path = tmp_path / "tuning.json"
     enable(mode="record", tuning_file=path)

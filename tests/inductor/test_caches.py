@@ -11,7 +11,7 @@ import catlass_templates
 import torch_npu_inductor
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
-from torch_npu_inductor.simulator import control
+from torch_npu_inductor.simulator import control, runtime
 from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.tuning import identity, switches
 
@@ -26,6 +26,7 @@ def test_equal_problems_are_measured_once():
     assert [result.source for result in run.results] == ["measured", "cached"]
 
 
+@pytest.mark.thorough
 def test_a_second_run_anywhere_compiles_and_measures_nothing_and_reports_all(tmp_path):
     script = """
         import json, os, pathlib, sys
@@ -134,7 +135,7 @@ def test_nothing_cached_is_reused_after_a_refit_of_aten_s_times(monkeypatch):
     a, b = seeded(27, 48), seeded(48, 48)
     graph_cache_hits(a, b)
     assert graph_cache_hits(a, b) == (1, "cached")
-    refit = matmul_model.Coefficients(4000, 0.7, 0.6, 90, 3)
+    refit = dataclasses.replace(matmul_model.built_in(runtime.chip()), latency_ns=4000)
     monkeypatch.setattr(matmul_model, "coefficients", lambda chip: refit)
     assert graph_cache_hits(a, b) == (0, "measured")
 

@@ -139,6 +139,7 @@ def test_either_switch_turns_fusion_off(monkeypatch):
 
 
 @pytest.mark.two_devices
+@pytest.mark.thorough
 def test_the_pair_is_measured_in_a_worker_too():
     options = {**ONLY_CATLASS, "autotune_in_subproc": True}
     a, b = seeded(43, N), seeded(N, N)

@@ -40,6 +40,7 @@ def test_disable_undoes_every_patch_however_often_enable_was_called():
     assert all(old is new for old, new in zip(before, targets(), strict=True))
 
 
+@pytest.mark.thorough
 def test_patches_hold_after_torch_npu_reloads_its_backend():
     script = """
         import torch, torch_npu_inductor
@@ -81,6 +82,7 @@ def test_enable_and_disable_reach_a_function_that_is_compiled_already():
     assert "npu_inductor" not in code
 
 
+@pytest.mark.thorough
 def test_cpu_graphs_have_the_same_code_with_and_without_enable():
     def model(x, w, bias):
         return torch.addmm(bias, x, w).relu(), x[:1] @ w, torch.bmm(x[None], w[None])
@@ -101,6 +103,7 @@ def test_cpu_graphs_have_the_same_code_with_and_without_enable():
     assert len(torch_npu_inductor.report()) == reported
 
 
+@pytest.mark.thorough
 def test_importing_and_enabling_initialise_no_device_so_a_fork_can_use_one():
     script = """
         import os, torch_npu_inductor.simulator.control
@@ -114,6 +117,7 @@ def test_importing_and_enabling_initialise_no_device_so_a_fork_can_use_one():
     assert run_python(script).stdout.strip() == "7"
 
 
+@pytest.mark.thorough
 def test_the_environment_variable_enables_an_unchanged_script():
     script = """
         from torch_npu_inductor.device import DeviceManager  # Which is the first to need torch.
@@ -130,6 +134,7 @@ def test_the_environment_variable_enables_an_unchanged_script():
     )
 
 
+@pytest.mark.thorough
 def test_what_torch_npu_leaves_undecomposed_compiles_where_the_variable_ci_is_set():
     # In a new process, because Inductor checks an operator only the first time that it falls back.
     script = """
@@ -218,6 +223,7 @@ def test_do_bench_refuses_operands_on_two_devices():
 
 
 @pytest.mark.two_devices
+@pytest.mark.thorough
 def test_inductor_s_own_worker_is_masked_patched_and_has_our_settings():
     torch_npu_inductor.enable(warm_l2=True)
     process = autotune_process.TuningProcess(device=1)

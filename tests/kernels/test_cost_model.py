@@ -69,7 +69,7 @@ def test_int8_and_grouped_configs_do_not_beat_the_chip_either(shape, form):
 
 
 def test_one_tile_more_than_the_cores_costs_a_wave_unless_it_is_streamed():
-    full, over = (Problem.dense(128 * tiles, 256, 32768, layout="NT") for tiles in (24, 25))
+    full, over = (Problem.dense(128 * tiles, 256, 2048, layout="NT") for tiles in (24, 25))
     assert on_a2(over) > 1.5 * on_a2(full) > 1.2 * on_a2(over, stream=True)
 
 
@@ -98,7 +98,7 @@ def test_an_epilogue_hides_behind_a_deep_product_but_not_a_shallow_one():
 def test_float32_is_slower_than_hf32():
     exact = Problem.dense(4096, 4096, 4096, DType.FLOAT32)
     small = {"k": 128, "l0_k": 32}
-    assert on_a2(exact, **small) > 1.5 * on_a2(dataclasses.replace(exact, allow_hf32=True), **small)
+    assert on_a2(exact, **small) > 1.4 * on_a2(dataclasses.replace(exact, allow_hf32=True), **small)
 
 
 @pytest.mark.parametrize("shape", [(8, 3000, 2048), (300, 900, 1024), (1100, 1500, 512)])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from fusion_harness import FusedCase, extra, fused, op, source_of
 from kernel_harness import on_both_architectures, with_bias
 from mutation import mutate, survivors
@@ -28,6 +29,7 @@ class RoughCase(FusedCase):
 
 
 @on_both_architectures
+@pytest.mark.thorough
 def test_the_driver_its_steps_and_operations(chip, tmp_path):
     mutants, folder = [], tmp_path / "kernels" / "fusion"
     folder.mkdir(parents=True)

@@ -147,6 +147,7 @@ def test_what_the_kernel_cannot_take_is_refused_by_config_and_launch_alike():
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_a_program_runs_them_compiled_and_in_eager_mode():
     run_python(
         """

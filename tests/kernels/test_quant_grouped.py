@@ -285,6 +285,7 @@ def test_typical_groups_cover_their_axis(length, groups):
 
 
 @on_both_architectures
+@pytest.mark.thorough
 def test_every_flag_barrier_and_offset_is_needed(chip, tmp_path):
     shifts = {"chunk.slot * 2 * kLongestRow": "chunk.slot ? -2 * kLongestRow : 0"}
     kernels, step = installation.CSRC / "kernels", tmp_path / "kernels/fusion/dequantise.h"

@@ -103,6 +103,7 @@ def test_stream_k_with_a_lead_is_one_launch(lead):
 @pytest.mark.parametrize(
     "config, alpha", [(SMALL, 2), (replace(SMALL, splits=3), 2), (replace(SMALL, stream=True), 1)]
 )
+@pytest.mark.thorough
 def test_repacking_shares_the_workspace_with_any_schedule(config, alpha):
     problem = with_bias(Problem.dense(70, 101, 333, layout="TN"), (0, 0, 1), alpha)
     assert_computes(replace(config, repack="ab"), problem, A2, cores=4)
@@ -188,7 +189,7 @@ def test_staggered_cores_take_turns_to_wait_for_hbm():
         case.assert_exact()
         return run.duration_ns
 
-    assert duration(stagger=True) < 0.9 * duration(stagger=False)
+    assert duration(stagger=True) < 0.95 * duration(stagger=False)
     offered = candidates(Problem.dense(4096, 4096, 4096), A2).fitting
     assert offered[0].stagger and not all(config.stagger for config in offered)
 

@@ -61,6 +61,7 @@ def test_weights_side_by_side_each_in_a_layout_of_its_own(chip, dtype, m, k, til
 @in_floats_and_int8(ASCEND_950, A2)
 @settings(max_examples=15)
 @given(m=sizes, n=sizes, k=sizes, layout=layouts, in_nz=st.booleans(), tiling=tilings)
+@pytest.mark.thorough
 def test_geglu_of_two_weights_that_also_saves_both_products(
     chip, dtype, m, n, k, layout, in_nz, tiling
 ):
@@ -79,6 +80,7 @@ def test_geglu_of_two_weights_that_also_saves_both_products(
     flags=st.tuples(st.booleans(), st.booleans()),
     tiling=tilings,
 )
+@pytest.mark.thorough
 def test_swiglu_of_each_experts_merged_weight(
     chip, dtype, groups, spare, n, k, layout, flags, tiling
 ):
@@ -94,6 +96,7 @@ def test_swiglu_of_each_experts_merged_weight(
 )
 @settings(max_examples=15)
 @given(m=sizes, n=sizes, k=st.integers(1, 600), cores=st.sampled_from([3, 5]))
+@pytest.mark.thorough
 def test_ranges_of_k_with_a_residual_and_the_product_saved(chip, schedule, m, n, k, cores):
     problem = with_residual(matmul(m, n, k, bias=BF16))
     problem = replace(problem, more_outputs=(problem.outputs[0]._replace(root=PRODUCT),))
@@ -187,6 +190,7 @@ def test_a_form_without_a_kernel_has_a_reason(reason):
     assert reason in candidates(NO_KERNEL[reason], A2).reason
 
 
+@pytest.mark.thorough
 def test_every_flag_and_barrier_of_the_quantiser_is_needed(tmp_path):
     header = tmp_path / "kernels/fusion/quantiser.h"
     header.parent.mkdir(parents=True)

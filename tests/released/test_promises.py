@@ -110,6 +110,7 @@ def test_every_command_keeps_its_flags(command):
     assert set(FLAGS[command].split()) <= {flag for each in parameters for flag in each.opts}
 
 
+@pytest.mark.thorough
 def test_a_template_as_new_wrote_it(request):
     catlass_templates.register(load_template(FIXTURES / "my_matmul"), exclusive=True)
     request.addfinalizer(lambda: catlass_templates.unregister("my_matmul"))

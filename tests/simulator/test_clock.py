@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from catlass_templates import DType, MatmulConfig, Problem, chip_named
 from catlass_templates.chips import CHIPS
-from torch_npu_inductor.simulator import control, runtime
+from torch_npu_inductor.simulator import ascendc, control, runtime
 from torch_npu_inductor.simulator.clock import launch, matmul_model, vector_model
 from torch_npu_inductor.simulator.clock.matmul_model import Matmul
 from torch_npu_inductor.simulator.fit_matmul_model import missed_bytes
@@ -91,7 +91,7 @@ def test_a_fill_flushes_the_l2_for_matmuls():
 
 @pytest.mark.parametrize("n", [1024, 8192])
 def test_the_fit_assumes_the_cache_state_that_the_simulator_reaches(n):
-    matmul = Matmul(128, n, 4096)
+    matmul = Matmul(128, n, 4096, a_pitch=4096, b_pitch=4096)
     a, out, weights = empty(128, 4096), empty(128, n), [empty(n, 4096) for _ in range(6)]
     for _ in range(2):
         total = busy_us(lambda: [torch.mm(a, weight.t(), out=out) for weight in weights])
@@ -150,6 +150,38 @@ def test_the_shortest_operators_take_about_their_published_times():
     assert [cold_us(work) for work in published_us.values()] == pytest.approx(
         list(published_us), rel=0.3
     )
+
+
+@pytest.mark.parametrize("sizes", [(0, 8, 8, 1), (8, 0, 8, 1), (8, 8, 0, 1), (8, 8, 8, 0)])
+def test_an_empty_matmul_takes_little_more_than_its_launch(sizes):
+    assert 0 < matmul_model.task_time(Matmul(*sizes), 0, CHIP) < 2500
+
+
+@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910B4", "Ascend950PR_9589"])
+@pytest.mark.parametrize("shape", [(3072, 2048, 4096), (3072, 2048, 16384), (128, 15360, 4096)])
+def test_a_plain_kernel_and_the_vendor_follow_the_same_rules(chip, shape):
+    (m, n, k), chip = shape, chip_named(chip)
+    tile_m = min(m, chip.arch.l0c_bytes // 1024)
+    source = MatmulConfig(tile_m, 256, 256, 64, group=4).source(
+        Problem.dense(*shape, layout="NT"), chip
+    )
+    with ascendc.simulate(timing_only=True, chip=chip) as runs:
+        runtime.load().npuSimL2Clear(0)
+        Kernel(source, chip)(empty(m, n), empty(m, k), empty(n, k).t())
+    cold = 2 * (m * k + n * k + m * n)
+    vendor_ns = matmul_model.task_time(Matmul(*shape, a_pitch=k, b_pitch=k), cold, chip)
+    assert 0.97 < runs[0].duration_ns / vendor_ns < 1.2
+
+
+def test_the_vendors_grouped_matmul_reads_past_the_l2_the_weights_that_it_reads_once():
+    def leaves_them_in_l2(rows):
+        x, weights, ends = empty(2 * rows, 512), empty(2, 512, 512), torch.tensor([rows, 2 * rows])
+        flush()
+        options = {"group_list": ends.npu(), "split_item": 2, "group_type": 0}
+        busy_us(lambda: torch_npu.npu_grouped_matmul([x], [weights], **options))
+        return runtime.load().npuSimL2Touch(0, weights.data_ptr(), weights.nbytes) == 0
+
+    assert [leaves_them_in_l2(128), leaves_them_in_l2(129)] == [False, True]
 
 
 def test_only_the_soc_that_was_measured_so_is_slow_below_eight_rows():

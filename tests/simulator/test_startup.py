@@ -23,6 +23,7 @@ def fresh_python(script, **options):
 
 
 @pytest.mark.parametrize("first", ["torch", "torch_npu", "torch_npu_inductor"])
+@pytest.mark.thorough
 def test_imports_work_in_any_order_and_leave_the_device_to_a_fork(first):
     done = fresh_python(f"""
 import {first}, torch, torch_npu, torch_npu_inductor
@@ -35,6 +36,7 @@ assert os.waitstatus_to_exitcode(os.wait()[1]) == 6
     assert done.stderr.count(NOTICE) == 1
 
 
+@pytest.mark.thorough
 def test_torch_npus_release_thread_is_left_sleeping():
     done = fresh_python("""
 import pathlib, re, time, torch
@@ -57,6 +59,7 @@ def test_the_hook_imports_nothing_until_torch_npu_is_imported():
     assert run_python("-S", "-c", script).stdout.split() == [hook.__name__]
 
 
+@pytest.mark.thorough
 def test_variables_choose_the_chip_and_reach_a_quiet_child():
     done = fresh_python(
         """

@@ -71,18 +71,17 @@ def test_near_copies_of_the_favourite_do_not_crowd_out_the_rest():
     assert len(times.keys() - {copy.name for copy in copies}) >= 3
 
 
-# With staggering, its twelve samples run out at the best config's staggered twin, 2% slower.
-@pytest.mark.parametrize("staggering, within", [(False, 1.01), (True, 1.03)])
-def test_it_finds_the_best_of_a_chip_that_is_not_as_the_model_thinks(staggering, within):
+@pytest.mark.parametrize("staggering", [False, True])
+def test_it_finds_the_best_of_a_chip_that_is_not_as_the_model_thinks(staggering):
     configs, rates = candidates(LAYER, A2).fitting, rates_of(A2)
     if not staggering:
         plain = dict.fromkeys(dataclasses.replace(config, stagger=False) for config in configs)
         configs = sorted(plain, key=as_predicted)
-    actual = rates._replace(launch_us=rates.launch_us / 10, l2=rates.l2 / 3)
+    actual = rates._replace(l2=rates.l2 / 6)
     truth = dict(zip(configs, times_us(count(configs, LAYER, A2), A2, actual), strict=True))
     best = min(truth.values())
     assert truth[configs[0]] > 1.15 * best
-    assert min(run(truth.get, configs=configs).values()) < within * best
+    assert min(run(truth.get, configs=configs).values()) < 1.01 * best
 
 
 @settings(max_examples=20)

@@ -134,6 +134,7 @@ def test_of_two_equal_kernels_noise_never_picks_the_later(register):
         assert [c.kernel for c in result.candidates[1:]] == [result.kernel, "twin"]
 
 
+@pytest.mark.thorough
 def test_hundreds_of_shapes_leak_no_memory_files_or_kernels():
     def held():
         libraries = Path("/proc/self/maps").read_text().count("kernel.so")
@@ -192,6 +193,7 @@ def test_settings_made_in_code_reach_the_worker():
     assert aten_and_catlass_us(hf32, warm_l2=True)[1] < 0.8 * warm[1]
 
 
+@pytest.mark.thorough
 def test_a_crash_a_hang_and_a_device_error_each_cost_one_candidate(register):
     for name in "crasher", "sleeper", "wrecker":
         register(name)
@@ -210,6 +212,7 @@ def test_a_crash_a_hang_and_a_device_error_each_cost_one_candidate(register):
     assert torch.ones(3, device="npu").sum().item() == 3
 
 
+@pytest.mark.thorough
 def test_kernels_are_still_verified_and_measured_when_aten_crashes():
     with control.faults(crash="aten::mm"), pytest.warns(KernelWarning, match="aten.mm"):
         decision = tune(isolation=Isolation(), aten=True)
@@ -247,6 +250,7 @@ def test_under_the_mask_2_3_workers_get_2_and_3():
 
 
 @pytest.mark.simulator
+@pytest.mark.thorough
 def test_by_default_only_a_users_template_runs_in_a_worker_and_may_crash_or_loop(register):
     by_default = dataclasses.replace(switches.isolation(), seconds=10)
     workers.stop_workers()
@@ -263,6 +267,7 @@ def test_by_default_only_a_users_template_runs_in_a_worker_and_may_crash_or_loop
 
 
 @pytest.mark.parametrize("step", ["admit", "sample", "release", "close"])
+@pytest.mark.thorough
 def test_a_worker_may_die_at_any_step(step, monkeypatch):
     ask, killed = workers.Worker.ask, []
 
@@ -286,6 +291,7 @@ class OutOfHostMemory(VendorChoice):
         return bytes, (2**62,)  # The worker meets a MemoryError as it reads the request.
 
 
+@pytest.mark.thorough
 def test_a_python_error_in_a_worker_is_not_stored_as_a_crash(tmp_path):
     settings = Settings(1, tuning_file=tmp_path / "tuning.json")
     tuner = Tuner(settings, DiskCache(tmp_path / "cache"), Isolation())

@@ -41,6 +41,7 @@ def findings(folder):
     return json.loads(result.stdout)["findings"]
 
 
+@pytest.mark.thorough
 def test_a_new_template_passes_on_another_chip_with_json_alone_on_stdout(folder):
     done = run_python(
         "-m", "torch_npu_inductor", "check", folder, "--json", "--chip", "ascend950pr_9599"

@@ -1,8 +1,8 @@
 """The clock's fitted constants, by architecture. benchmarks/fit_clock.py writes this."""
 
 LAUNCH: dict[int, dict[str, float]] = {
-    2201: {"fixed_ns": 566.0, "vector_core_ns": 41.3, "cube_core_ns": 191.0, "mixed_ns": 3960.0},
-    3510: {"fixed_ns": 566.0, "cube_core_ns": 92.1, "vector_core_ns": 10.3, "mixed_ns": 2650.0},
+    2201: {"fixed_ns": 566.0, "vector_core_ns": 41.3, "cube_core_ns": 195.0, "mixed_ns": 4100.0},
+    3510: {"fixed_ns": 566.0, "cube_core_ns": 93.0, "vector_core_ns": 10.3, "mixed_ns": 2730.0},
 }
 MEMORY: dict[int, dict[str, float]] = {
     2201: {
@@ -11,8 +11,8 @@ MEMORY: dict[int, dict[str, float]] = {
         "l2_gb_s": 192.0,
         "hbm_efficiency": 0.868,
         "most_fill_gb_s": 1390.0,
-        "conflict_slowdown": 1.41,
-        "overlap": 2.99,
+        "conflict_slowdown": 1.43,
+        "overlap": 3.13,
     },
     3510: {
         "transfer_mhz": 1650.0,
@@ -21,7 +21,7 @@ MEMORY: dict[int, dict[str, float]] = {
         "conflict_slowdown": 1.0,
         "hbm_efficiency": 0.98,
         "most_fill_gb_s": 4000.0,
-        "overlap": 2.99,
+        "overlap": 3.13,
     },
 }
 MATMUL: dict[int, dict[str, float]] = {
@@ -29,9 +29,9 @@ MATMUL: dict[int, dict[str, float]] = {
         "core_gb_s": 263.0,
         "step_ns": 259.0,
         "request_share": 1.0,
-        "mixed_step_ns": 286.0,
-        "waiting": 0.276,
-        "scaling_passes": 6.8,
+        "mixed_step_ns": 311.0,
+        "waiting": 0.348,
+        "scaling_passes": 7.36,
         "latency_ns": 1070.0,
     },
     3510: {
@@ -39,47 +39,47 @@ MATMUL: dict[int, dict[str, float]] = {
         "step_ns": 0.0,
         "request_share": 0.5,
         "waiting": 0.0,
-        "mixed_step_ns": 102.0,
-        "scaling_passes": 6.28,
-        "latency_ns": 465.0,
+        "mixed_step_ns": 99.8,
+        "scaling_passes": 6.24,
+        "latency_ns": 466.0,
     },
 }
 VECTOR: dict[int, dict[str, float]] = {
-    2201: {"latency_ns": 1070.0, "core_gb_s": 75.1, "overlap": 14.0},
-    3510: {"latency_ns": 465.0, "core_gb_s": 134.0, "overlap": 4.07},
+    2201: {"latency_ns": 1070.0, "core_gb_s": 72.0, "overlap": 13.7},
+    3510: {"latency_ns": 466.0, "core_gb_s": 130.0, "overlap": 4.06},
 }
 OPERATORS: dict[int, dict[str, dict[str, float]]] = {
     2201: {
         "softmax": {"setup_ns": 4890.0, "core_ns": 123.0, "row_ns": 35.0, "passes": 24.0},
-        "broadcast": {"setup_ns": 5110.0, "core_ns": 23.6, "passes": 3.67},
-        "add_rms_norm": {"setup_ns": 237.0, "core_ns": 91.0, "row_ns": 359.0, "passes": 29.9},
-        "dynamic_quant": {"setup_ns": 1150.0, "core_ns": 110.0, "row_ns": 166.0, "passes": 12.9},
-        "layer_norm": {"setup_ns": 2300.0, "core_ns": 140.0, "row_ns": 98.9, "passes": 10.5},
-        "rms_norm": {"setup_ns": 2120.0, "core_ns": 179.0, "row_ns": 2.54, "passes": 16.6},
-        "swiglu": {"setup_ns": 1420.0, "core_ns": 91.1, "row_ns": 46.3, "passes": 11.1},
+        "broadcast": {"setup_ns": 5110.0, "core_ns": 23.6, "passes": 3.53},
+        "add_rms_norm": {"setup_ns": 238.0, "core_ns": 89.6, "row_ns": 397.0, "passes": 28.7},
+        "dynamic_quant": {"setup_ns": 1140.0, "core_ns": 110.0, "row_ns": 166.0, "passes": 12.9},
+        "layer_norm": {"setup_ns": 2280.0, "core_ns": 140.0, "row_ns": 98.9, "passes": 10.5},
+        "rms_norm": {"setup_ns": 2120.0, "core_ns": 179.0, "row_ns": 2.53, "passes": 16.6},
+        "swiglu": {"setup_ns": 1410.0, "core_ns": 91.1, "row_ns": 46.3, "passes": 11.1},
         "transpose": {"setup_ns": 1130.0, "core_ns": 351.0, "passes": 4.52},
-        "reduction": {"setup_ns": 1930.0, "core_ns": 277.0, "passes": 12.3},
+        "reduction": {"setup_ns": 1920.0, "core_ns": 277.0, "passes": 12.3},
     },
     3510: {
         "swiglu": {"setup_ns": 571.0, "core_ns": 12.7, "row_ns": 7.1, "passes": 10.4},
         "dynamic_quant": {"setup_ns": 828.0, "core_ns": 20.0, "row_ns": 13.8, "passes": 8.03},
-        "broadcast": {"setup_ns": 437.0, "core_ns": 9.32, "passes": 4.38},
-        "rms_norm": {"setup_ns": 626.0, "core_ns": 14.1, "row_ns": 7.72, "passes": 7.25},
-        "softmax": {"setup_ns": 893.0, "core_ns": 22.1, "row_ns": 0.915, "passes": 6.61},
+        "broadcast": {"setup_ns": 438.0, "core_ns": 9.32, "passes": 4.37},
+        "rms_norm": {"setup_ns": 627.0, "core_ns": 14.2, "row_ns": 7.72, "passes": 7.26},
+        "softmax": {"setup_ns": 893.0, "core_ns": 22.1, "row_ns": 0.915, "passes": 6.62},
     },
 }
 ATTENTION: dict[int, dict[str, float]] = {
     2201: {
-        "setup_ns": 14200.0,
+        "setup_ns": 14000.0,
         "task_ns": 2030.0,
         "cube_efficiency": 1.0,
         "wide_slowdown": 1.0,
-        "passes": 9.96,
+        "passes": 9.97,
         "mask_passes": 6.23,
         "overlap": 1.25,
     },
     3510: {
-        "setup_ns": 6550.0,
+        "setup_ns": 6440.0,
         "task_ns": 473.0,
         "cube_efficiency": 1.0,
         "wide_slowdown": 2.29,

@@ -24,6 +24,7 @@ REFIT_VARIABLE = "NPU_INDUCTOR_SIM_ATEN_MODEL"
 _FRACTAL = 16
 _LINE_BYTES = 512
 _ALIGNED_BYTES, _MOST_PITCH = 256, 65535
+_LEAST_REPACKED = 2048
 _SIDES = (16, 32, 64, 96, 128, 192, 256)
 _MOST_BYPASSING_ROWS = 128  # One tile's. With more, a weight is read again.
 
@@ -35,7 +36,7 @@ class Coefficients(Memory):
     core_gb_s: float
     """What one core moves to and from L2."""
     step_ns: float
-    """To set up the loads of each line's worth of k."""
+    """To set up the loads of each line's worth of k after the first."""
     mixed_step_ns: float
     """More for each such step of the int8 and grouped operators."""
     waiting: float
@@ -113,7 +114,13 @@ def _by_tile(
     fields = [np.asarray(field, float)[..., None] for field in matmul]
     m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled, bypasses = fields[:-2]
     a_transposed, b_transposed = fields[-2:]
-    tile_m, tile_n, may_repack = _plans(chip.arch)
+    m, n, batch = (
+        np.maximum(m, 1),
+        np.maximum(n, 1),
+        np.maximum(batch, 1),
+    )  # Empty, it still starts.
+    tile_m, tile_n, repacks = _plans(chip.arch)
+    may_repack = repacks * (mixed == 0)
     down, across = np.ceil(m / tile_m), np.ceil(n / tile_n)
     tiles, line = batch * down * across, k * itemsize
     cores, waves = np.minimum(tiles, chip.cube_cores), np.ceil(tiles / chip.cube_cores)
@@ -136,8 +143,12 @@ def _by_tile(
     missed = np.asarray(missed_bytes)[..., None] + batch * _fetched_again(m, n, line, chip)
 
     # CANN's MatMulV3 has the vector cores copy an operand with odd or very wide rows to fractals.
+    # The times of smaller matmuls show no gain from that.
+    is_large = np.minimum(m, n) >= _LEAST_REPACKED
     a_repacked, b_repacked = (
-        may_repack * size * ((pitch * itemsize % _ALIGNED_BYTES > 0) | (pitch > _MOST_PITCH))
+        may_repack
+        * size
+        * (is_large & (pitch * itemsize % _ALIGNED_BYTES > 0) | (pitch > _MOST_PITCH))
         for pitch, size in ((a_pitch, batch * m * line), (b_pitch, batch * n * line))
     )
     is_ragged = (a_pitch * itemsize % (_LINE_BYTES // 4) > 0) & (a_pitch > 128) & (m >= _FRACTAL)
@@ -154,7 +165,7 @@ def _by_tile(
     moved = (rows * a_cost * a_share + columns * b_cost * b_share) * line
     core_ns = waves * (moved + rows * columns * c_cost * itemsize) / fit.core_gb_s
     steps = np.maximum(waves * np.ceil(line / _LINE_BYTES), 1)
-    core_ns = core_ns + steps * (fit.step_ns + mixed * fit.mixed_step_ns)
+    core_ns = core_ns + (steps - 1) * (fit.step_ns + mixed * fit.mixed_step_ns)
     sharers = np.minimum(np.minimum(down, across), np.sqrt(cores)) ** fit.waiting
     awaited_lines = (b_pitch > 0) * (missed + bypassing) / _LINE_BYTES * sharers / cores
     core_ns = core_ns + awaited_lines * fit.miss_ns
@@ -171,14 +182,9 @@ def _by_tile(
     vector_cores = 2 * cores * ((mixed > 0) | (may_repack > 0))
     fixed_ns = launch.time_ns(cores, vector_cores) + fit.latency_ns
     # On Atlas A2 a few rows by a wide matrix are measured to get the widest tile, whatever idles.
-    unused = ((m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > tile_n)) | must_repack & (
-        may_repack == 0
-    )
-    return (
-        np.where(unused & (chip.arch is ATLAS_A2), np.inf, fixed_ns + work_ns),
-        cores,
-        vector_cores,
-    )
+    is_narrow = (m < _FRACTAL) & (n >= 1024) & (max(_SIDES) > tile_n)
+    unused = (is_narrow | must_repack & (repacks == 0)) & (chip.arch is ATLAS_A2)
+    return np.where(unused, np.inf, fixed_ns + work_ns), cores, vector_cores
 
 
 @functools.cache
