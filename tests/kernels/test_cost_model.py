@@ -69,7 +69,7 @@ def test_int8_and_grouped_configs_do_not_beat_the_chip_either(shape, form):
 
 
 def test_one_tile_more_than_the_cores_costs_a_wave_unless_it_is_streamed():
-    full, over = (Problem.dense(128 * tiles, 256, 2048, layout="NT") for tiles in (24, 25))
+    full, over = (Problem.dense(128 * tiles, 256, 24576, layout="NT") for tiles in (24, 25))
     assert on_a2(over) > 1.5 * on_a2(full) > 1.2 * on_a2(over, stream=True)
 
 
