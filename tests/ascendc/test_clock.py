@@ -35,7 +35,7 @@ stream = library.add("""
     auto from = Gm<half>(x)[GetBlockIdx() * arg[0] * 65536];
     if (arg[1]) from.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
     for (int i = 0; i < arg[0]; ++i) DataCopy(L1(), from[i * 65536], 65536);""")
-BARRIERS = "for (int i = 0; i < arg[0]; ++i) SyncAll<false>();"
+BARRIERS = "SetSyncBaseAddr(1); for (int i = 0; i < arg[0]; ++i) SyncAll<false>();"
 barriers = Library("mixed").add(cube=BARRIERS, vector=BARRIERS)
 chase = library.add("""
     FixpipeParamsV220 drain(256, 128, 128, 256, false);

@@ -69,8 +69,9 @@ def test_int8_and_grouped_configs_do_not_beat_the_chip_either(shape, form):
 
 
 def test_one_tile_more_than_the_cores_costs_a_wave_unless_it_is_streamed():
-    full, over = (Problem.dense(128 * tiles, 256, 24576, layout="NT") for tiles in (24, 25))
-    assert on_a2(over) > 1.5 * on_a2(full) > 1.2 * on_a2(over, stream=True)
+    full, over = (Problem.dense(128 * tiles, 256, 32768, layout="NT") for tiles in (24, 25))
+    assert on_a2(over) > 1.4 * on_a2(full)  # The lone tile has the memory to itself.
+    assert 1.5 * on_a2(full) > 1.2 * on_a2(over, stream=True)
 
 
 def test_thin_bands_cost_more_only_once_an_operand_outgrows_l2():

@@ -111,14 +111,13 @@ def _by_tile(
     matmul: Matmul, missed_bytes: Any, chip: Chip, fit: Coefficients, launch: Launch
 ) -> tuple[Any, Any, Any]:
     """The time with each tile, and the cube and vector cores that it starts."""
-    fields = [np.asarray(field, float)[..., None] for field in matmul]
-    m, n, k, batch, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled, bypasses = fields[:-2]
-    a_transposed, b_transposed = fields[-2:]
-    m, n, batch = (
-        np.maximum(m, 1),
-        np.maximum(n, 1),
-        np.maximum(batch, 1),
-    )  # Empty, it still starts.
+    matmul = Matmul(*(np.asarray(field, float)[..., None] for field in matmul))
+    k, itemsize, slowdown, a_pitch, b_pitch, mixed, scaled = (
+        *(matmul.k, matmul.itemsize, matmul.slowdown),
+        *(matmul.a_pitch, matmul.b_pitch, matmul.mixed, matmul.scaled),
+    )
+    # An empty product still starts a core.
+    m, n, batch = (np.maximum(size, 1) for size in (matmul.m, matmul.n, matmul.batch))
     tile_m, tile_n, repacks = _plans(chip.arch)
     may_repack = repacks * (mixed == 0)
     down, across = np.ceil(m / tile_m), np.ceil(n / tile_n)
@@ -131,33 +130,22 @@ def _by_tile(
     scaling = scaled * rows * columns * fit.scaling_passes / (2 * ELEMENTS_PER_CYCLE)
     cube_ns = waves * (cube + scaling) * 1e3 / chip.mhz
 
-    # One operand stays in L1 for a core's next tiles, if it takes no more than half of it.
-    a_uses, b_uses = (
-        np.where(side * line <= chip.arch.l1_bytes / 2, np.minimum(waves, sharers), 1)
-        for side, sharers in ((rows, across), (columns, down))
+    a_share, b_share = _shares_loaded(
+        rows * line, columns * line, np.minimum(waves, across), np.minimum(waves, down), chip
     )
-    keeps_a = rows * (1 - 1 / a_uses) >= columns * (1 - 1 / b_uses)
-    a_share, b_share = np.where(keeps_a, 1 / a_uses, 1), np.where(keeps_a, 1, 1 / b_uses)
     a_bytes, b_bytes = batch * m * line * across * a_share, batch * n * line * down * b_share
-    c_bytes, bypassing = batch * m * n * np.maximum(itemsize, 2), bypasses * b_bytes
+    c_bytes, bypassing = batch * m * n * np.maximum(itemsize, 2), matmul.bypasses * b_bytes
     missed = np.asarray(missed_bytes)[..., None] + batch * _fetched_again(m, n, line, chip)
 
-    # CANN's MatMulV3 has the vector cores copy an operand with odd or very wide rows to fractals.
-    # The times of smaller matmuls show no gain from that.
-    is_large = np.minimum(m, n) >= _LEAST_REPACKED
-    a_repacked, b_repacked = (
-        may_repack
-        * size
-        * (is_large & (pitch * itemsize % _ALIGNED_BYTES > 0) | (pitch > _MOST_PITCH))
-        for pitch, size in ((a_pitch, batch * m * line), (b_pitch, batch * n * line))
-    )
+    a_repacked = may_repack * _is_repacked(a_pitch, matmul) * batch * m * line
+    b_repacked = may_repack * _is_repacked(b_pitch, matmul) * batch * n * line
     is_ragged = (a_pitch * itemsize % (_LINE_BYTES // 4) > 0) & (a_pitch > 128) & (m >= _FRACTAL)
     must_repack = is_ragged & (itemsize == 2) | (np.maximum(a_pitch, b_pitch) > _MOST_PITCH)
     a_pitch, b_pitch = a_pitch * (a_repacked == 0), b_pitch * (b_repacked == 0)
     repacked = a_repacked + b_repacked
     missed = missed + repacked * (1 + (2 * repacked > chip.l2_bytes))
 
-    a_row, b_row = np.where(a_transposed, rows, k), np.where(b_transposed, k, columns)
+    a_row, b_row = np.where(matmul.a_transposed, rows, k), np.where(matmul.b_transposed, k, columns)
     a_cost, b_cost, c_cost = (
         np.maximum((pitch > 0) * fit.request_share * _requests(row * itemsize, pitch * itemsize), 1)
         for row, pitch in ((a_row, a_pitch), (b_row, b_pitch), (columns, n))
@@ -194,6 +182,22 @@ def _plans(arch: Architecture) -> Any:
     return np.array(
         [(*tile, repack) for repack in range(1 + (arch is ATLAS_A2)) for tile in tiles]
     ).T
+
+
+def _shares_loaded(a_bytes: Any, b_bytes: Any, a_uses: Any, b_uses: Any, chip: Chip) -> Any:
+    """One operand's strip stays in L1 for a core's next tiles, if it fits half of it."""
+    a_share, b_share = (
+        np.where(size <= chip.arch.l1_bytes / 2, 1 / uses, 1)
+        for size, uses in ((a_bytes, a_uses), (b_bytes, b_uses))
+    )
+    keeps_a = a_bytes * (1 - a_share) >= b_bytes * (1 - b_share)
+    return np.where(keeps_a, a_share, 1), np.where(keeps_a, 1, b_share)
+
+
+def _is_repacked(pitch: Any, matmul: Matmul) -> Any:
+    """As in CANN's MatMulV3. The times of smaller matmuls with odd rows show no gain from it."""
+    is_odd = pitch * matmul.itemsize % _ALIGNED_BYTES > 0
+    return is_odd & (np.minimum(matmul.m, matmul.n) >= _LEAST_REPACKED) | (pitch > _MOST_PITCH)
 
 
 def _fetched_again(m: Any, n: Any, line_bytes: Any, chip: Chip) -> Any:
