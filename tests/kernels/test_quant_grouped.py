@@ -39,7 +39,12 @@ from torch_npu_inductor.ops import Operand, Tensors, operators
 SMALL = MatmulConfig(32, 64, 64, 32)
 PER_TOKEN = bfloat16, float32, float32, None
 tilings = st.sampled_from(
-    [SMALL, MatmulConfig(64, 32, 96, 64, 3, 2, "n"), MatmulConfig(128, 256, 128, 64)]
+    [
+        SMALL,
+        MatmulConfig(64, 32, 96, 64, 3, 2, "n"),
+        MatmulConfig(128, 256, 128, 64),
+        MatmulConfig(32, 32, 32, 32, group=1, along="n", b_slots=3, bypass=True, carry=True),
+    ]
 )
 group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 15, 16, 33, 70, 150]), min_size=1, max_size=7)
 

@@ -92,6 +92,14 @@ def test_repacking_on_any_problem(chip, dtype, data):
     check_drawn(data, chip, problems(dtype), with_fields(repack=repack, lead=lead))
 
 
+@pytest.mark.parametrize("carry", [False, True])
+def test_tiles_kept_in_l1_are_not_taken_for_those_of_the_copy(carry):
+    config = replace(SMALL, group=1, along="n", b_slots=3, repack="ab", lead=2, carry=carry)
+    case = Case(Problem.dense(200, 101, 190 + 130 * carry))
+    launch_cleanly(config.source(case.problem, A2), A2, case.arguments, cores=1)
+    case.assert_exact()
+
+
 @pytest.mark.parametrize("lead", [0, 1, 9])
 def test_stream_k_with_a_lead_is_one_launch(lead):
     config = replace(SMALL, stream=True, on_cube=True, repack="ab", lead=lead)

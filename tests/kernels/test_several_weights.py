@@ -31,6 +31,8 @@ tilings = st.sampled_from(
         MatmulConfig(64, 32, 96, 64, 3, 2, "n", stagger=True),
         MatmulConfig(32, 32, 64, 32, group=1, a_slots=4),
         MatmulConfig(32, 32, 64, 32, group=1, along="n", b_slots=4),
+        MatmulConfig(32, 32, 32, 32, group=1, a_slots=3, bypass=True, carry=True),
+        MatmulConfig(32, 32, 32, 32, group=1, along="n", b_slots=2, stagger=True, carry=True),
         MatmulConfig(128, 256, 128, 64),
     ]
 )
