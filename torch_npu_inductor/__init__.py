@@ -37,7 +37,7 @@ __all__ = [
 
 
 def enable(**settings: Any) -> None:
-    """Lets max-autotune choose CATLASS kernels on `npu`. It initialises no device.
+    """Lets `torch.compile` choose CATLASS kernels on `npu`. It initialises no device.
 
     `settings` are the fields of `Settings`; those not given keep their values.
     """

@@ -44,11 +44,11 @@ def compare(step: Callable[[], object], *, steps: int = 3) -> Comparison:
     try:
         torch_npu_inductor.disable()
         with able_to_compile():
-            baseline, baseline_peak = _profile(step, steps)
+            baseline, baseline_peak = profile(step, steps)
         _refuse_our_kernels(baseline)
         first = len(torch_npu_inductor.report())
         torch_npu_inductor.enable(**chosen)
-        tuned, peak = _profile(step, steps)
+        tuned, peak = profile(step, steps)
     finally:
         if was_enabled:
             torch_npu_inductor.enable(**chosen)
@@ -78,7 +78,7 @@ def _refuse_our_kernels(baseline: list[Row]) -> None:
         )
 
 
-def _profile(step: Callable[[], object], steps: int) -> tuple[list[Row], int]:
+def profile(step: Callable[[], object], steps: int) -> tuple[list[Row], int]:
     """The kernels of `steps` calls in which nothing was tuned, and the peak of memory.
 
     Tuning launches kernels too. The peak includes a graph's capture, as a replay allocates nothing.
@@ -113,13 +113,13 @@ def _profile_once(step: Callable[[], object], steps: int) -> tuple[list[Row], bo
             schedule=tools.schedule(wait=0, warmup=1, active=steps, repeat=1),
             on_trace_ready=profiler.able_to_parse()(tools.tensorboard_trace_handler(folder)),
             experimental_config=profiler.with_shapes(),
-        ) as profile:
+        ) as session:
             reported = []
             for _ in range(1 + steps):
                 step()
                 torch.accelerator.synchronize()
                 reported.append(len(torch_npu_inductor.report()))
-                profile.step()
+                session.step()
         if not any(Path(folder).glob(_OUTPUT)):
             raise CannotCompare(
                 "torch_npu's profiler parsed nothing; its own messages above say why. Check that "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput
 from torch._inductor import config, ir, lowering, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
@@ -16,7 +17,7 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache, realize_inp
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
@@ -100,6 +101,28 @@ def _matched_calls(match: Any) -> Iterator[tuple[Any, torch.fx.Node]]:
     for pattern, node in match.ctx.pattern_to_node.items():
         if isinstance(pattern, pattern_matcher.CallFunction) and node is not None:
             yield pattern, node
+
+
+def fake_mode_of(values: Any) -> FakeTensorMode:
+    return next(x.fake_mode for x in tree_leaves(values) if isinstance(x, FakeTensor))
+
+
+def gradients_of_inputs(joint: torch.fx.Graph) -> Iterator[tuple[torch.fx.Node, torch.fx.Node]]:
+    """Each input of a joint graph that has a gradient, with it."""
+    inputs = {node.meta.get("desc"): node for node in joint.find_nodes(op="placeholder")}
+    output = joint.output_node()
+    for node, role in zip(tree_leaves(output.args), output.meta.get("desc", ()), strict=False):
+        if isinstance(role, GradAOTOutput) and role.grad_of in inputs and node is not None:
+            yield inputs[role.grad_of], node
+
+
+def replace_by_tracing(node: torch.fx.Node, function: Callable[..., Any]) -> None:
+    """Puts the graph of `function(*node.args)` in the place of `node`."""
+    pattern = pattern_matcher.CallFunctionVarArgs(node.target)
+    match = pattern.match(node)
+    assert isinstance(match, pattern_matcher.Match)
+    with V.set_fake_mode(fake_mode_of(node.meta["val"])):
+        match.replace_by_example(function, node.args)
 
 
 def load_npu_backend() -> None:

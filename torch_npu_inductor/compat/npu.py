@@ -54,6 +54,13 @@ def _exchange_capture_mode() -> Any:
     return ctypes.CDLL("libascendcl.so").aclmdlRICaptureThreadExchangeMode
 
 
+def has_attention_v3() -> bool:
+    """Whether `scaled_dot_product_attention` takes that operator, whose seed is a tensor."""
+    from torch_npu.op_plugin.meta._meta_registrations import _ASCEND950_SOC_VERSION
+
+    return bool(_C._npu_get_soc_version() < _ASCEND950_SOC_VERSION)
+
+
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that its storage was made for, with the sizes that a private format goes by."""
     return _C._tensor_construct_from_storage(tensor.untyped_storage())

@@ -12,6 +12,7 @@ from torch_npu_inductor import results
 from torch_npu_inductor.inductor import arguments, compiled, graph_cache, log, switches
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning.choices import CatlassChoice
+from torch_npu_inductor.tuning.store.coverage import WayIn
 from torch_npu_inductor.tuning.tuner import Tuner
 
 _ATTRIBUTE = "npu_inductor_matmuls"
@@ -24,7 +25,8 @@ _IMPORTS = (
 
 
 class GraphMatmuls:
-    def __init__(self, has_python_wrapper: bool) -> None:
+    def __init__(self, has_python_wrapper: bool, way_in: WayIn) -> None:
+        self.way_in = way_in
         self.has_done_its_share = False
         self.tuner = Tuner.as_switched(switches.tuning_settings())
         self.results: list[TuningResult] = []
@@ -39,7 +41,8 @@ class GraphMatmuls:
         while hasattr(graph, "parent"):
             graph = graph.parent
         if not hasattr(graph, _ATTRIBUTE):
-            setattr(graph, _ATTRIBUTE, cls(not (graph.cpp_wrapper or graph.fx_wrapper)))
+            has_python_wrapper = not (graph.cpp_wrapper or graph.fx_wrapper)
+            setattr(graph, _ATTRIBUTE, cls(has_python_wrapper, switches.way_in(graph.graph)))
         return getattr(graph, _ATTRIBUTE)
 
     def add(self, result: TuningResult) -> None:

@@ -1,15 +1,17 @@
 """Inductor's operands with plain numbers for sizes. Those steer choices, and prove nothing."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from catlass_templates.problem import Format
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.formats import real_tensors
-from torch_npu_inductor.compat.inductor import V, convert_shape_to_inductor, ir, realize_inputs
+from torch_npu_inductor.compat.inductor import V, ir, realize_inputs
 from torch_npu_inductor.device.formats import format_of
 from torch_npu_inductor.ops import Call, Operand
 from torch_npu_inductor.ops.mm import broadcast_strides_of
@@ -28,7 +30,9 @@ def unsettled(node: Any) -> Operand:
 
 
 def traced(value: torch.Tensor) -> Operand:
-    shape, strides = (hints(convert_shape_to_inductor(x)) for x in (value.shape, value.stride()))
+    """A fake tensor. Unlike the others here, this needs no graph to be being lowered."""
+    hint = functools.partial(optimization_hint, fallback=config.unbacked_symint_fallback)
+    shape, strides = (tuple(map(hint, sizes)) for sizes in (value.shape, value.stride()))
     return Operand(shape, strides, value.dtype, value.device)
 
 

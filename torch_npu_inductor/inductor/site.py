@@ -30,7 +30,7 @@ from torch_npu_inductor.tuning.tuner import Decision
 
 
 def why_not_tuned() -> str | None:
-    """Why nothing in this graph is tuned although max-autotune is on, if that is so."""
+    """Why nothing in this graph is tuned, if that is so."""
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
         return "CATLASS kernels need Inductor's Python wrapper, not cpp_wrapper or AOTInductor"
     if config.deterministic and settings.current().mode == "tune":
@@ -100,9 +100,9 @@ class Site:
         return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
     def _tune(self, problem: Problem, **changes: Any) -> Decision:
-        changes = {"is_optional": self.is_optional, **changes}
-        offer = dataclasses.replace(switches.offer(problem), **changes)
         matmuls = GraphMatmuls.of(V.graph)
+        changes = {"is_optional": self.is_optional, "way_in": matmuls.way_in, **changes}
+        offer = dataclasses.replace(switches.offer(problem), **changes)
         with _real_tensors():
             decision = matmuls.tuner.tune(problem, self.layout.device, offer)
         matmuls.seconds += decision.seconds

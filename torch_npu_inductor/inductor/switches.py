@@ -7,23 +7,34 @@ import torch
 
 from catlass_templates import Problem
 from torch_npu_inductor import settings
-from torch_npu_inductor.compat.config import config
+from torch_npu_inductor.compat.config import config, is_set_in_code
 from torch_npu_inductor.compat.inductor import npu_catlass_config
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.tuning import switches
 from torch_npu_inductor.tuning.offer import Offer
+from torch_npu_inductor.tuning.store.coverage import WayIn
 
+AUTOTUNING = "max_autotune", "max_autotune_gemm"
+_IMPLICIT = "npu_inductor_implicit"
 _DEFAULT_OPS = "mm,addmm,bmm"
 
 
+def asks_for_autotuning() -> bool:
+    return any(getattr(config, name) for name in AUTOTUNING)
+
+
 def is_autotuning() -> bool:
-    return bool(config.max_autotune or config.max_autotune_gemm)
+    """It is, in any mode of `torch.compile`, unless one of Inductor's switches is set to off."""
+    return asks_for_autotuning() or not any(
+        is_set_in_code(name) or os.environ.get(f"TORCHINDUCTOR_{name.upper()}")
+        for name in AUTOTUNING
+    )
 
 
 def why_stand_aside() -> str | None:
     """Why matmuls are left wholly to torch_npu's lowerings, if they are."""
     if not is_autotuning():
-        return 'max-autotune is off; compile with mode="max-autotune"'
+        return "max-autotune is off: Inductor's max_autotune or max_autotune_gemm is set so"
     backend = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default")
     if backend != "default":
         return f"torch_npu's {backend} backend lowers matmuls itself"
@@ -63,6 +74,17 @@ def offer(problem: Problem) -> Offer:
     named = switches.offer()
     why_not = named.why_no_catlass or CatlassSwitches.read().why_not(problem)
     return dataclasses.replace(named, why_no_catlass=why_not)
+
+
+def mark_as_implicit(graph: torch.fx.Graph) -> None:
+    """Its matmuls may reach us only through a patch or a rewrite of ours."""
+    for node in graph.nodes:
+        node.meta[_IMPLICIT] = True
+
+
+def way_in(graph: torch.fx.Graph) -> WayIn:
+    is_marked = any(_IMPLICIT in node.meta for node in graph.nodes)
+    return "compiled" if asks_for_autotuning() and not is_marked else "implicit"
 
 
 def fuses_epilogues() -> bool:

@@ -21,7 +21,7 @@ from torch_npu_inductor.ops.scaled import (
 )
 
 _SCALES = {Role.SCALE: "scale", Role.TOKEN_SCALE: "per_token_scale"}
-_MOST_GROUPS = 1024
+MOST_GROUPS = 1024
 
 
 def rules_of_groups(call: Call) -> dict[str, bool]:
@@ -34,7 +34,7 @@ def rules_of_groups(call: Call) -> dict[str, bool]:
     return {
         **line_rule(call),
         "group_list is int64": call.extras[Role.GROUP_LIST].dtype is int64,
-        f"there are {_MOST_GROUPS:,} groups at most": call.batch <= _MOST_GROUPS,
+        f"there are {MOST_GROUPS:,} groups at most": call.batch <= MOST_GROUPS,
         "x is transposed if, and only if, the groups are along k": lies(a, along_k),
         "with groups along k, weight is not transposed": not along_k or lies(b, False),
         "each group has one weight": along_k or b.shape[0] == call.batch,

@@ -14,7 +14,7 @@ from torch_npu_inductor.ops.operands import Fenced, Operands, fenced_b, torch_dt
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
 _INT8_BOUND = 128
-_LONGEST_LINE = 65535
+LONGEST_LINE = 65535
 # How npu_trans_quant_param encodes a scale: the top 19 bits of its float, and a flag.
 _SCALE_BITS, _SCALE_FLAG = 0xFFFFE000, 1 << 46
 
@@ -26,9 +26,7 @@ def why_not_without(given: dict[str, Any], *names: str) -> str | None:
 def line_rule(call: Call) -> dict[str, bool]:
     """For `first_broken`. The vendor's quantised and grouped matmuls all have it."""
     lines = (x.shape[-2 if x.is_transposed else -1] for x in (call.a, call.b))
-    return {
-        f"a contiguous axis has {_LONGEST_LINE:,} elements at most": max(lines) <= _LONGEST_LINE
-    }
+    return {f"a contiguous axis has {LONGEST_LINE:,} elements at most": max(lines) <= LONGEST_LINE}
 
 
 def dtype_of(operand: Operand | None) -> torch.dtype | None:

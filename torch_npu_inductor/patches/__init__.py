@@ -14,6 +14,7 @@ from _torch_npu_inductor_hook import after_import, before_import
 from torch_npu_inductor import native_build, settings
 from torch_npu_inductor.device.masks import MaskWarning, cuda_mask_problem
 from torch_npu_inductor.installation import python_headers, version_problem
+from torch_npu_inductor.patches import libraries
 from torch_npu_inductor.patches.patch import LOCK, Patch, PatchMismatch, takes
 
 _BACKEND = "torch_npu._inductor"
@@ -34,6 +35,8 @@ def enable(new_settings: settings.Settings) -> None:
             warnings.warn(problem, MaskWarning, stacklevel=3)
         if new_settings.tuning_file:
             _check_tuning_file(new_settings.tuning_file, new_settings.mode)
+        if _undo is None:
+            _forget_earlier_modes()
         # Eager mode does without Inductor, which is then patched once torch.compile has loaded it.
         _apply(
             patches=not new_settings.eager or (_BACKEND in sys.modules and not _version_problem())
@@ -69,7 +72,7 @@ def is_enabled() -> bool:
 def declared() -> tuple[Patch, ...]:
     from torch_npu_inductor.patches import table  # Inductor takes seconds to import.
 
-    patches = (*table.PATCHES, *table.backend_patches())
+    patches = (*table.PATCHES, *table.backend_patches(), *_of_libraries())
     if _BACKEND not in sys.modules:
         return patches
     reload_patch = Patch(
@@ -83,6 +86,10 @@ def declared() -> tuple[Patch, ...]:
     return (*patches, reload_patch)
 
 
+def _of_libraries() -> list[Patch]:
+    return [] if _version_problem() else libraries.patches()
+
+
 @contextlib.contextmanager
 def _between_compiles() -> Iterator[None]:
     frames = sys.modules.get("torch._dynamo.convert_frame")
@@ -92,6 +99,15 @@ def _between_compiles() -> Iterator[None]:
 
 def _version_problem() -> str | None:
     return version_problem("torch") or version_problem("torch-npu")
+
+
+def _forget_earlier_modes() -> None:
+    """A compile with mode="max-autotune" before `enable()` leaves that switch set to off."""
+    if "torch._inductor.config" in sys.modules and not _version_problem():
+        from torch_npu_inductor.compat.config import config, unset
+
+        if not config.max_autotune and "TORCHINDUCTOR_MAX_AUTOTUNE" not in os.environ:
+            unset("max_autotune")
 
 
 def _check_tuning_file(path: str | os.PathLike[str], mode: settings.Mode) -> None:
@@ -115,7 +131,7 @@ def _apply(patches: bool = True) -> None:
     global _undo
     _remove()
     with ExitStack() as undo:  # A mismatch half-way leaves nothing patched.
-        for patch in declared() if patches else ():
+        for patch in declared() if patches else _of_libraries():
             patch.apply(undo)
         _undo = undo.pop_all()
 
@@ -148,6 +164,15 @@ def _watch_backend() -> None:
     # Importing torch_npu's backend initialises the device, so wait for torch.compile to do it.
     after_import(_BACKEND, _reapply)
     before_import(_BACKEND, _warn_of_version)
+    if libraries.GENERATION not in sys.modules:
+        after_import(libraries.GENERATION, _patch_libraries)
+
+
+def _patch_libraries() -> None:
+    with LOCK:
+        for patch in _of_libraries() if _undo is not None else ():
+            assert _undo is not None
+            patch.apply(_undo)
 
 
 def _warn_of_version() -> None:

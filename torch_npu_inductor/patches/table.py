@@ -31,7 +31,7 @@ from torch_npu_inductor.inductor.benchmarking import (
 )
 from torch_npu_inductor.inductor.lowering import lowerings
 from torch_npu_inductor.ops import Operator, operators
-from torch_npu_inductor.patches import as_eager
+from torch_npu_inductor.patches import as_eager, graph_trees, steps
 from torch_npu_inductor.patches.patch import ABSENT, LOCK, Patch, takes
 
 Function = Callable[..., Any]
@@ -164,7 +164,7 @@ def backend_patches() -> list[Patch]:
     """torch_npu's backend adds passes, and changes the decompositions, as it loads."""
     known = decomposition.decompositions
     kept = [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
-    return [*kept, *as_eager.backend_patches()]
+    return [*kept, *as_eager.backend_patches(), *graph_trees.PATCHES]
 
 
 PATCHES = (
@@ -172,6 +172,7 @@ PATCHES = (
     *(_lowering(*entry, "rounds where the program casts") for entry in casts.lowerings().items()),
     *(_lowering(*entry, "as exact as eager") for entry in exact_operators.lowerings().items()),
     *as_eager.PATCHES,
+    *steps.PATCHES,
     Patch(
         "post_grad.unfuse_bias_add_to_pointwise",
         _unfuse_addmm_pattern,

@@ -4,6 +4,7 @@ triton-ascend allows blocks of any size. Stock Triton's interpreter also mishand
 and it combines a reduction's elements one at a time in Python.
 """
 
+import ast
 import collections
 import contextlib
 import ctypes
@@ -313,9 +314,22 @@ def _extreme(stock: Any, keeping_nan: Any) -> Callable[..., Any]:
     return extreme
 
 
+class _WithLoopCounters(interpreter.ASTTransformer):
+    """A loop's counter is a tensor, as the compiler has it, unless the loop is unrolled."""
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        if isinstance(node.target, ast.Name) and "static_range" not in ast.unparse(node.iter):
+            node.body.insert(0, ast.parse(f"{node.target.id} = {node.target.id}").body[0])
+        return self.generic_visit(node)
+
+
+class _Rewriter(interpreter.FunctionRewriter):
+    ast_transformer = _WithLoopCounters()
+
+
 def _call_jit_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     if "_interpreted" not in vars(function):
-        function._interpreted = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+        function._interpreted = _Rewriter(function.fn).rewrite_ast()
     return function._interpreted(*args, **kwargs)
 
 

@@ -1,12 +1,13 @@
 """What a tuning file's writers could have put in it. Strict mode asks for no more than that."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from catlass_templates import DType, Problem
 
-WayIn = Literal["compiled", "eager"]
+# A compiled matmul is "implicit" without max-autotune, in a checkpoint, or after our rewrite.
+WayIn = Literal["compiled", "implicit", "eager"]
 
 
 class Coverage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,7 +41,7 @@ def kind_of(problem: Problem) -> str:
 
 
 def covering(operators: str, *ways_in: WayIn, layouts: bool = True) -> Coverage:
-    return Coverage(tuple(sorted(operators.split())), ways_in, layouts)
+    return Coverage(tuple(sorted(operators.split())), tuple(sorted(ways_in)), layouts)
 
 
 # The vendor's matmul kernels stand for these. It runs the others on the CPU, or as other operators.
@@ -52,5 +53,5 @@ _OTHERS = """
     _int_mm _grouped_mm npu_quant_matmul.int32 npu_grouped_matmul.int32
     npu_quant_matmul.mx npu_grouped_matmul.mx
 """
-OF_PROFILES = covering(_IN_PROFILES, "compiled", "eager", layouts=False)
-EVERYTHING = covering(_IN_PROFILES + _OTHERS, "compiled", "eager")
+OF_PROFILES = covering(_IN_PROFILES, *get_args(WayIn), layouts=False)
+EVERYTHING = covering(_IN_PROFILES + _OTHERS, *get_args(WayIn))

@@ -1,0 +1,88 @@
+"""The patches that let training loops run in modes that capture graphs.
+
+torch_npu's graphs share one pool. Each new step frees what the step before left in it.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_npu_inductor.patches.patch import Patch, takes
+
+Function = Callable[..., Any]
+_leaves: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+
+
+def _not_during_backward(can_start: Function) -> Function:
+    @functools.wraps(can_start)
+    def can_start_a_step(self: Any) -> bool:
+        return torch._C._current_graph_task_id() == -1 and can_start(self)
+
+    return can_start_a_step
+
+
+def _keeping_gradients(run: Function) -> Function:
+    @functools.wraps(run)
+    def run_in_step(self: Any, new_inputs: list[Any], function_id: Any) -> Any:
+        if _leaves and self.current_node is not None and self.can_start_new_generation():
+            _move_gradients_out(self.current_node)
+        mode = self.id_to_mode[function_id].name
+        if mode == "FORWARD":
+            _note_leaves(new_inputs)
+        outputs = run(self, new_inputs, function_id)
+        if mode == "INFERENCE" and _is_in_an_autograd_function():  # A reentrant checkpoint.
+            self.running_forwards_with_pending_backwards = True
+        return outputs
+
+    return run_in_step
+
+
+def _note_leaves(inputs: list[Any]) -> None:
+    for value in inputs:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            leaf = value if value.is_leaf else value._base
+            if leaf is not None and leaf.is_leaf and id(leaf) not in _leaves:
+                _leaves[id(leaf)] = leaf
+
+
+def _move_gradients_out(last: Any) -> None:
+    """Autograd takes a graph's output as `.grad` without a copy. Later ones are added to it."""
+    gradients = [leaf.grad for leaf in list(_leaves.values()) if type(leaf.grad) is torch.Tensor]
+    in_pool = {storage.data_ptr() for storage in last.path_live_weakrefs()} if gradients else ()
+    for gradient in filter(lambda x: x is not None and not x.is_sparse, gradients):
+        assert gradient is not None
+        if gradient.untyped_storage().data_ptr() in in_pool:
+            gradient.data = gradient.detach().clone()
+
+
+def _is_in_an_autograd_function() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _manager() -> type:
+    from torch_npu.npu._graph_tree import NPUGraphTreeManager
+
+    return NPUGraphTreeManager
+
+
+PATCHES = (
+    Patch(
+        "NPUGraphTreeManager.can_start_new_generation",
+        _manager,
+        "can_start_new_generation",
+        _not_during_backward,
+        looks_right=takes("self"),
+        why="a checkpoint's recomputation is taken for a new step, which frees its own inputs",
+    ),
+    Patch(
+        "NPUGraphTreeManager.run",
+        _manager,
+        "run",
+        _keeping_gradients,
+        looks_right=takes("self", "new_inputs", "function_id"),
+        why="the next micro-batch overwrites the gradients of the one before",
+    ),
+)
