@@ -1,7 +1,7 @@
 """Time, launches and peak memory of real steps: torch_npu eager, torch_npu compiled, and with us.
 
-Language models have two layers, so that their head weighs more than in the whole model. Decoding
-is therefore also scaled to the whole model, from steps with one layer and with two.
+Language models have two layers, so that their head weighs more than in the whole model. Two
+steps are therefore also scaled to the whole model, from steps with one layer and with two.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import gc
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -72,7 +73,8 @@ def at_depth(one, two, layers):
         return a + (b - a) * (layers - 1)
 
     parts = {part: scaled(one.ms_by_part[part], two.ms_by_part[part]) for part in PARTS}
-    return Cost(*map(scaled, one[:3], two[:3]), parts, two.kernels)
+    # Memory does not scale so: its peak moves from the loss to the end of the backward pass.
+    return Cost(*map(scaled, one[:2], two[:2]), math.nan, parts, two.kernels)
 
 
 def measure(name, mode, ways):
@@ -93,7 +95,7 @@ def measure_apart(*arguments):
 def line_of(label, costs):
     *others, ours = costs
     cells = [f"{cost.ms:8.2f}" for cost in costs] + [f"{cost.launches:6.0f}" for cost in costs]
-    cells += [f"{cost.gib:6.1f}" for cost in costs]
+    cells += [f"{cost.gib:6.1f}".replace("nan", "   ") for cost in costs]
     cells += [f"{ours.ms_by_part[part] / ours.ms:5.0%}" for part in PARTS]
     cells += [f" ×{ours.ms / other.ms:.2f}" for other in others]
     is_missed = any(ours.ms > MOST_TIME * x.ms or ours.gib > MOST_MEMORY * x.gib for x in others)

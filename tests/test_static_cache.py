@@ -27,7 +27,6 @@ def test_greedy_tokens_match_the_cpu(compiles, request):
     options |= {"cache_implementation": "static", "max_cache_len": 16}
     if compiles:
         options["compile_config"] = transformers.CompileConfig(mode="max-autotune")
-        options["compile_config"]._compile_all_devices = True
     request.addfinalizer(torch_npu_inductor.disable)
     torch_npu_inductor.enable(eager=True, mode="predict", fuse_epilogues=False)
     graphs = counters["stats"]["unique_graphs"]

@@ -100,7 +100,7 @@ def test_by_default_catlass_competes_with_aten_and_the_fastest_wins(capfd):
 @pytest.mark.parametrize(
     "options, reason",
     [
-        ({}, "max-autotune is off"),
+        ({"max_autotune": False}, "max-autotune is off"),
         ({"max_autotune": True, "max_autotune_gemm_backends": "ATen"}, "not among the backends"),
         ({**ONLY_CATLASS, "deterministic": True}, "deterministic mode"),
     ],

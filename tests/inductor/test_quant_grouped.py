@@ -265,7 +265,7 @@ def test_torch_npus_name_for_the_grouped_operator(enabled_ops, backend, monkeypa
 
 def test_without_max_autotune_nothing_changes():
     operands = quant_operands(8)
-    out, run = compile_and_run(quant_linear(bfloat16), *operands, options={})
+    out, run = compile_and_run(quant_linear(bfloat16), *operands, options={"max_autotune": False})
     assert "max-autotune is off" in run.results[0].reason
     assert run.launched["npu::npu_quant_matmul"] == 1
     assert_rounded(out, quant_product(*operands, bfloat16))

@@ -68,7 +68,9 @@ def test_a_bias_of_either_dtype(bias, scalars):
 
 def test_without_max_autotune_the_vendor_computes_it():
     a, b = seeded(33, 65), seeded(65, 17)
-    out, result, _ = run(lambda a, b: torch.mm(a, b, out_dtype=F32), *on_npu(a, b), options={})
+    out, result, _ = run(
+        lambda a, b: torch.mm(a, b, out_dtype=F32), *on_npu(a, b), options={"max_autotune": False}
+    )
     assert "max-autotune is off" in result.reason
     assert_unrounded(out, a.double() @ b.double())
 

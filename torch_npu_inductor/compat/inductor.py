@@ -116,13 +116,13 @@ def gradients_of_inputs(joint: torch.fx.Graph) -> Iterator[tuple[torch.fx.Node, 
             yield inputs[role.grad_of], node
 
 
-def replace_by_tracing(node: torch.fx.Node, function: Callable[..., Any]) -> None:
-    """Puts the graph of `function(*node.args)` in the place of `node`."""
+def replace_by_tracing(node: torch.fx.Node, function: Callable[..., Any], args: Any) -> None:
+    """Puts the graph of `function(*args)` in the place of `node`."""
     pattern = pattern_matcher.CallFunctionVarArgs(node.target)
     match = pattern.match(node)
     assert isinstance(match, pattern_matcher.Match)
     with V.set_fake_mode(fake_mode_of(node.meta["val"])):
-        match.replace_by_example(function, node.args)
+        match.replace_by_example(function, args)
 
 
 def load_npu_backend() -> None:

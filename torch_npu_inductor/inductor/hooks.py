@@ -9,6 +9,7 @@ from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leave
 from torch_npu_inductor.inductor import graph_matmuls, plain_formats
 from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
 from torch_npu_inductor.inductor.fusion import Fusions
+from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
 from torch_npu_inductor.inductor.lowering import report_if_never_lowered
 
 
@@ -37,6 +38,8 @@ def unprinted_facts(module: fx.GraphModule | None) -> list[object]:
 def _run_node(graph: Any, node: fx.Node) -> Any:
     report_if_never_lowered(node)
     result = Fusions.of(graph).run_node(node, type(graph).run_node.__get__(graph))
+    if STORED_ONCE in node.meta:
+        result.realize()
     if node.op == "call_function" and "npu_format_cast" in str(node.target):
         # Its storage keeps the format, in which no later result is written.
         boxes = (box for box in tree_leaves(result) if isinstance(box, ir.TensorBox))

@@ -4,7 +4,7 @@ from torch import fx
 
 from torch_npu_inductor.inductor import switches
 from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
-from torch_npu_inductor.inductor.joint import attention, experts, gradients
+from torch_npu_inductor.inductor.joint import attention, experts, gradients, losses
 
 
 def run_passes(module: fx.GraphModule) -> None:
@@ -13,6 +13,7 @@ def run_passes(module: fx.GraphModule) -> None:
         return
     attention.simplify_operands(graph)
     gradients.lay_out_as_their_weights(graph)
+    losses.join_backward_of_cross_entropy(graph)
     has_experts = experts.group_matmuls(graph)
     if has_experts or any("recompute" in node.meta for node in graph.nodes):
         switches.mark_as_implicit(graph)

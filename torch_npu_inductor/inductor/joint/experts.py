@@ -20,7 +20,7 @@ def group_matmuls(graph: fx.Graph) -> bool:
     """Whether there were any."""
     loops = [node for node in graph.nodes if str(node.target) in _REWRITES and _fits(node)]
     for node in loops:
-        replace_by_tracing(node, _REWRITES[str(node.target)])
+        replace_by_tracing(node, _REWRITES[str(node.target)], node.args)
     return bool(loops)
 
 

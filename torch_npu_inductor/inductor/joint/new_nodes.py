@@ -9,6 +9,7 @@ from torch_npu_inductor.inductor.as_eager.nodes import value_of
 
 # They tell the partitioner a node's pass, and whether a checkpoint recomputes it.
 _INHERITED = "partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "custom"
+STORED_ONCE = "npu_inductor_stored_once"  # Otherwise each operator that reads it computes it.
 
 
 def add_before(place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -68,8 +68,9 @@ def _repeat_of(operand: fx.Node) -> Repeat | None:
         return None
     source = node.all_input_nodes[0]
     before, after = value_of(source).shape, value_of(node).shape
-    groups = before[1] if len(before) == 5 else 1
-    if not (isinstance(groups, int) and isinstance(heads, int) and 0 < groups < heads):
+    # The operator takes the number of heads as a constant in any case.
+    heads, groups = int(heads), int(before[1]) if len(before) == 5 else 1
+    if not 0 < groups < heads:
         return None
     lead = [batch, groups] if len(before) == 5 else [batch]
     is_repeat = are_same(before, [*lead, 1, *matrix]) and are_same(

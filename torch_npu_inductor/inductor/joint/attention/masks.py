@@ -12,7 +12,7 @@ from torch_npu_inductor.inductor.as_eager.nodes import value_of
 from torch_npu_inductor.inductor.joint.attention.calls import AttentionCall
 from torch_npu_inductor.inductor.joint.attention.formulas import Formulas, number, position
 from torch_npu_inductor.inductor.fusion.matmuls import are_same
-from torch_npu_inductor.inductor.joint.new_nodes import add_before
+from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE, add_before
 
 aten = torch.ops.aten
 # The operator's `sparse_mode`s. The causal one takes a triangle of a fixed size for any length.
@@ -46,6 +46,7 @@ class Masks:
             return
         if mask.target is aten.logical_not.default:  # Each layer makes its own.
             mask = self._negations.setdefault(mask.args[0], mask)
+            mask.meta[STORED_ONCE] = True
             call.update(atten_mask=mask)
         band, mode = self._band(mask), call["sparse_mode"]
         lengths = [value_of(call[name]).shape[2] for name in ("query", "key")]
@@ -69,6 +70,7 @@ class Masks:
             places = add(torch.ops.prims.iota.default, TRIANGLE, device=device, **options)
             keys, queries = (add(aten.unsqueeze.default, places, axis) for axis in (0, 1))
             self._triangles[device] = add(aten.gt.Tensor, keys, queries)
+            self._triangles[device].meta[STORED_ONCE] = True
         return self._triangles[device]
 
 
