@@ -15,8 +15,12 @@ DTYPE = torch.bfloat16
 
 def sizes(hidden, intermediate, heads, key_heads, head_dim, vocabulary, **others):
     return {
-        **{"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": vocabulary},
-        **{"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": head_dim},
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "vocab_size": vocabulary,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": head_dim,
         **others,
     }
 

@@ -15,7 +15,7 @@ _HOST_LOOPS = (
 )
 
 
-def or_loops_on_the_host(is_unsafe: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def or_loops_on_the_host(is_unsafe: Callable[..., bool]) -> Callable[..., bool]:
     """Extends Inductor's test for the operators that it leaves out of a captured graph."""
 
     def check(node: Any) -> bool:

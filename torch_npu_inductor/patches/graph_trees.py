@@ -19,7 +19,7 @@ _leaves: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDic
 def _not_during_backward(can_start: Function) -> Function:
     @functools.wraps(can_start)
     def can_start_a_step(self: Any) -> bool:
-        return torch._C._current_graph_task_id() == -1 and can_start(self)
+        return not _is_in_backward() and can_start(self)
 
     return can_start_a_step
 
@@ -35,6 +35,9 @@ def _keeping_gradients(run: Function) -> Function:
         outputs = run(self, new_inputs, function_id)
         if mode == "INFERENCE" and _is_in_an_autograd_function():  # A reentrant checkpoint.
             self.running_forwards_with_pending_backwards = True
+        elif mode == "FORWARD" and _is_in_backward():
+            # No backward runs for a recomputation, and a replay's own tensors would keep its node.
+            return [x.detach() if isinstance(x, torch.Tensor) else x for x in outputs]
         return outputs
 
     return run_in_step
@@ -50,12 +53,16 @@ def _note_leaves(inputs: list[Any]) -> None:
 
 def _move_gradients_out(last: Any) -> None:
     """Autograd takes a graph's output as `.grad` without a copy. Later ones are added to it."""
-    gradients = [leaf.grad for leaf in list(_leaves.values()) if type(leaf.grad) is torch.Tensor]
+    held = (leaf.grad for leaf in list(_leaves.values()))
+    gradients = [x for x in held if type(x) is torch.Tensor and not x.is_sparse]
     in_pool = {storage.data_ptr() for storage in last.path_live_weakrefs()} if gradients else ()
-    for gradient in filter(lambda x: x is not None and not x.is_sparse, gradients):
-        assert gradient is not None
+    for gradient in gradients:
         if gradient.untyped_storage().data_ptr() in in_pool:
             gradient.data = gradient.detach().clone()
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _is_in_an_autograd_function() -> bool:

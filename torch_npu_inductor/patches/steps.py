@@ -67,19 +67,22 @@ def _watching_for_escapes(convert: Function) -> Function:
     return convert_then_watch
 
 
-class _PatchOfSwitches(contextlib.ContextDecorator):
-    """As `config.patch`, it may be entered many times."""
+class _PatchOfSwitches:
+    """As what `config.patch` returns, it is a decorator too, and may be entered many times."""
 
     def __init__(self, patch: Any) -> None:
         self.changes, self._patch, self._entered = patch.changes, patch, list[Any]()
 
     @contextlib.contextmanager
-    def _recreate_cm(self) -> Iterator[None]:
+    def _applied(self) -> Iterator[None]:
         with keeping_unset(switches.AUTOTUNING), self._patch:
             yield
 
+    def __call__(self, function: Function) -> Function:
+        return self._applied()(function)
+
     def __enter__(self) -> None:
-        self._entered.append(self._recreate_cm())
+        self._entered.append(self._applied())
         self._entered[-1].__enter__()
 
     def __exit__(self, *error: Any) -> None:

@@ -22,8 +22,14 @@ _LARGEST = 2**40  # A few such numbers add up without overflow.
 _DEEPEST = 100
 _ZERO = sympy.Integer(0)
 _OF_INTEGERS: dict[Any, Callable[..., Any]] = {
-    **{aten.add: operator.add, aten.sub: operator.sub, aten.eq: sympy.Eq, aten.ne: sympy.Ne},
-    **{aten.le: sympy.Le, aten.lt: sympy.Lt, aten.ge: sympy.Ge, aten.gt: sympy.Gt},
+    aten.add: operator.add,
+    aten.sub: operator.sub,
+    aten.eq: sympy.Eq,
+    aten.ne: sympy.Ne,
+    aten.le: sympy.Le,
+    aten.lt: sympy.Lt,
+    aten.ge: sympy.Ge,
+    aten.gt: sympy.Gt,
 }
 _OF_TRUTHS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.logical_and, aten.bitwise_and), sympy.And),
@@ -73,7 +79,7 @@ class Formulas:
             return self._operand(node.args[0], index, dtype)
         if target in _CHANGES_OF_RANK:
             return self._with_other_rank(node, index)
-        special = {
+        special: dict[Any, Callable[..., Any]] = {
             aten.slice.Tensor: self._slice,
             aten.cat.default: self._cat,
             aten.cumsum.default: self._cumsum,

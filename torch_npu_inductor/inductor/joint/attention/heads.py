@@ -8,8 +8,8 @@ from torch import fx
 
 from torch_npu_inductor.inductor.as_eager.casts import CAST
 from torch_npu_inductor.inductor.as_eager.nodes import value_of
-from torch_npu_inductor.inductor.joint.attention.calls import AttentionCall
 from torch_npu_inductor.inductor.fusion.matmuls import RESHAPES, are_same
+from torch_npu_inductor.inductor.joint.attention.calls import AttentionCall
 from torch_npu_inductor.inductor.joint.new_nodes import add_before
 
 aten = torch.ops.aten

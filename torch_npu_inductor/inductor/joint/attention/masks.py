@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from torch_npu_inductor.inductor.as_eager.nodes import value_of
+from torch_npu_inductor.inductor.fusion.matmuls import are_same
 from torch_npu_inductor.inductor.joint.attention.calls import AttentionCall
 from torch_npu_inductor.inductor.joint.attention.formulas import Formulas, number, position
-from torch_npu_inductor.inductor.fusion.matmuls import are_same
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE, add_before
 
 aten = torch.ops.aten

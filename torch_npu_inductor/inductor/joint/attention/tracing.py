@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_npu_inductor.compat.npu import has_attention_v3
-from torch_npu_inductor.inductor.joint.attention.masks import BY_MASK, CAUSAL, TRIANGLE, UNLIMITED
 from torch_npu_inductor.inductor.fusion.matmuls import FLOATS
+from torch_npu_inductor.inductor.joint.attention.masks import BY_MASK, CAUSAL, TRIANGLE, UNLIMITED
 
 # Within these, torch_npu takes its fused operator whatever its switches say.
 _MOST_HEADS, _MOST_FEATURES = 2048, 256
