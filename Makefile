@@ -3,6 +3,7 @@ TORCH := torch==2.13.0+cpu
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 READY := .venv/.installed
+BENCH := .venv/.benchmarks
 VLLM := .venv-vllm
 OLD := .venv-torch210
 CONDA ?= micromamba
@@ -55,13 +56,13 @@ types: $(READY)
 	$(BIN)/mypy
 
 # The README's figures.
-bench: $(READY)
+bench: $(BENCH)
+	$(BIN)/python benchmarks/bench_steps.py "fine-tune Qwen3-8B" "checkpointed Qwen3" "LoRA" "decode 64 Qwen3"
 	$(BIN)/python benchmarks/bench_vendor.py
-	$(BIN)/python benchmarks/bench_models.py --without generate_text
 	NPU_INDUCTOR_SIMULATOR=on $(BIN)/python benchmarks/bench_layers.py --chip Ascend910B1 --model Qwen3-8B
 
 # A benchmark that reads the simulator's counters or clock runs on it, also where there is a card.
-bench-all: $(READY)
+bench-all: $(BENCH)
 	@set -e; for script in benchmarks/bench_*.py; do echo "== $$script"; \
 	on=$$(grep -qE 'torch_npu_inductor.simulator|SIM_|timing.only' $$script && echo on || true); \
 	NPU_INDUCTOR_SIMULATOR=$${on:-$$NPU_INDUCTOR_SIMULATOR} $(BIN)/python $$script; done
@@ -77,6 +78,10 @@ $(READY): pyproject.toml setup.py torch_npu_inductor.pth
 		$(BIN)/pip install --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
 	$(BIN)/pip install --editable '.[dev]'
 	$(BIN)/python -m compileall -q catlass_templates torch_npu_inductor
+	touch $@
+
+$(BENCH): $(READY)
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
 	touch $@
 
 # vLLM needs other releases of transformers and numpy. All else, torch included, comes from .venv.

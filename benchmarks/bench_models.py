@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from real_steps import MODELS
 
 import torch_npu_inductor
 from torch_npu_inductor import installation
@@ -21,8 +22,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 MOST_SLOWDOWN = 1.02
 SMALL_QWEN3 = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
 SMALL_QWEN3 |= {"num_key_value_heads": 2, "head_dim": 64}
-QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
-QWEN3_8B |= {"num_key_value_heads": 8, "head_dim": 128}
+QWEN3_8B = {name: size for name, size in MODELS["Qwen3-8B"][1].items() if name != "vocab_size"}
 CACHE_LENGTH = 128
 
 

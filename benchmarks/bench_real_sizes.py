@@ -3,28 +3,21 @@
 import time
 
 import torch
-import transformers
-from bench_models import QWEN3_8B
+from real_steps import fine_tune
 
 import torch_npu_inductor
 from torch_npu_inductor.simulator import control
 
-TOKENS, VOCABULARY, TARGET_S = 4096, 151936, 60
+TARGET_S = 60
 
 
 def main() -> None:
-    config = transformers.Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=2, **QWEN3_8B)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="npu")  # No time depends on the weights' values.
-    tokens = torch.randint(VOCABULARY, (1, TOKENS)).to("npu")
     torch_npu_inductor.enable(mode="predict")
-    compiled = torch.compile(model, mode="max-autotune-no-cudagraphs")
-    for name, forward in ("compiling", compiled), ("compiled", compiled), ("eager", model):
-        model.zero_grad()
+    compiled, eager = (fine_tune("Qwen3-8B", way) for way in (torch.compile, lambda model: model))
+    for name, step in ("compiling", compiled), ("compiled", compiled), ("eager", eager):
         start, before = time.perf_counter(), control.counters()
         with control.timing_only():
-            forward(tokens, labels=tokens, use_cache=False).loss.backward()
+            step()
         used = control.counters() - before
         target = f" (target {TARGET_S})" * (name != "compiling")
         print(

@@ -9,7 +9,7 @@ model = torch.nn.Sequential(*layers).half().requires_grad_(False)
 x = torch.randn(16, 1024).half().to("npu")
 
 torch_npu_inductor.enable()
-model = torch.compile(model.to("npu"), backend="inductor", mode="max-autotune")
+model = torch.compile(model.to("npu"))
 model(x)
 for result in torch_npu_inductor.report():
     unit = "µs (simulated)" if result.simulated else "µs"
