@@ -23,7 +23,7 @@ def on_npu(values):
 
 def compiled(function, **options):
     torch._dynamo.reset()
-    return torch.compile(function, fullgraph=True, options=options)
+    return torch.compile(function, fullgraph=True, options=options or {"max_autotune": False})
 
 
 def assert_equal(actual, expected, rtol=0.0):

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch._inductor import config, scheduler, utils
 
+from torch_npu_inductor.compat.config import keeping_switches_unset
+
 # On npu these read their offsets on the host, which ends a capture with an error.
 _HOST_LOOPS = (
     "aten::_grouped_mm",
@@ -38,7 +40,7 @@ def able_to_compile() -> Iterator[None]:
     try:
         # This list misses `_grouped_mm`, but it keeps an earlier, failing graph from being found.
         uncaptured = [*config.custom_should_partition_ops, *_HOST_LOOPS]
-        with config.patch(custom_should_partition_ops=uncaptured):
+        with keeping_switches_unset(), config.patch(custom_should_partition_ops=uncaptured):
             yield
     finally:
         scheduler.is_cudagraph_unsafe_op = is_unsafe

@@ -1,7 +1,7 @@
 """Inductor's settings and cache folder, which eager mode and the command line also follow."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.utils._config_module import _UNSET_SENTINEL
 
 __all__ = ["cache_dir", "config"]
+
+AUTOTUNING = "max_autotune", "max_autotune_gemm"
 
 
 def _value_from_code(name: str) -> Any:
@@ -25,8 +27,9 @@ def unset(name: str) -> None:
 
 
 @contextlib.contextmanager
-def keeping_unset(names: Iterable[str]) -> Iterator[None]:
-    untouched = [name for name in names if not is_set_in_code(name)]
+def keeping_switches_unset() -> Iterator[None]:
+    """`config.patch` ends by setting a switch to its default, which then looks like a choice."""
+    untouched = [name for name in AUTOTUNING if not is_set_in_code(name)]
     try:
         yield
     finally:

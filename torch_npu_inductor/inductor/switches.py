@@ -7,14 +7,13 @@ import torch
 
 from catlass_templates import Problem
 from torch_npu_inductor import settings
-from torch_npu_inductor.compat.config import config, is_set_in_code
+from torch_npu_inductor.compat.config import AUTOTUNING, config, is_set_in_code
 from torch_npu_inductor.compat.inductor import npu_catlass_config
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.tuning import switches
 from torch_npu_inductor.tuning.offer import Offer
 from torch_npu_inductor.tuning.store.coverage import WayIn
 
-AUTOTUNING = "max_autotune", "max_autotune_gemm"
 _IMPLICIT = "npu_inductor_implicit"
 _DEFAULT_OPS = "mm,addmm,bmm"
 

@@ -32,8 +32,9 @@ def _keeping_gradients(run: Function) -> Function:
         mode = self.id_to_mode[function_id].name
         if mode == "FORWARD":
             _note_leaves(new_inputs)
+        awaits_backward = mode == "INFERENCE" and _is_in_a_reentrant_checkpoint(new_inputs)
         outputs = run(self, new_inputs, function_id)
-        if mode == "INFERENCE" and _is_in_an_autograd_function():  # A reentrant checkpoint.
+        if awaits_backward:
             self.running_forwards_with_pending_backwards = True
         elif mode == "FORWARD" and _is_in_backward():
             # No backward runs for a recomputation, and a replay's own tensors would keep its node.
@@ -65,8 +66,11 @@ def _is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _is_in_an_autograd_function() -> bool:
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+def _is_in_a_reentrant_checkpoint(inputs: list[Any]) -> bool:
+    """Its forward pass is that of an `autograd.Function`, with an activation that has a gradient."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    return any(type(x) is torch.Tensor and x.requires_grad for x in inputs)
 
 
 def _manager() -> type:

@@ -13,9 +13,9 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import compile_fx, config, scheduler
 
 from torch_npu_inductor.compat.baseline import or_loops_on_the_host
-from torch_npu_inductor.compat.config import keeping_unset
+from torch_npu_inductor.compat.config import AUTOTUNING, keeping_switches_unset
 from torch_npu_inductor.compat.dynamo import graph_breaks
-from torch_npu_inductor.inductor import escapes, joint, switches
+from torch_npu_inductor.inductor import escapes, joint
 from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
 from torch_npu_inductor.inductor.joint.attention import tracing
 from torch_npu_inductor.patches.patch import ABSENT, Patch, takes
@@ -75,11 +75,11 @@ class _PatchOfSwitches:
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
-        with keeping_unset(switches.AUTOTUNING), self._patch:
+        with keeping_switches_unset(), self._patch:
             yield
 
     def __call__(self, function: Function) -> Function:
-        return self._applied()(function)
+        return (self._patch if isinstance(function, type) else self._applied())(function)
 
     def __enter__(self) -> None:
         self._entered.append(self._applied())
@@ -93,7 +93,7 @@ def _restoring_unset(patch: Function) -> Function:
     @functools.wraps(patch)
     def patch_and_restore(*args: Any, **kwargs: Any) -> Any:
         made = patch(*args, **kwargs)
-        return _PatchOfSwitches(made) if made.changes.keys() & switches.AUTOTUNING else made
+        return _PatchOfSwitches(made) if made.changes.keys() & AUTOTUNING else made
 
     return patch_and_restore
 

@@ -32,7 +32,7 @@ def _gradient(
 ) -> Tensor:
     wide = torch.promote_types(grad.dtype, torch.float32)
     of_row = grad.to(wide) / count if reduction == _MEAN else grad.to(wide)
-    of_row = torch.where(targets != ignored, of_row, 0)[:, None]
+    of_row = torch.where(targets.long() != ignored, of_row, 0)[:, None]
     classes = torch.arange(log_probs.shape[1], dtype=torch.int32, device=targets.device)
     picked = torch.where(classes == targets.int()[:, None], of_row, 0)
     return (log_probs.to(wide).exp() * of_row - picked).to(log_probs.dtype)

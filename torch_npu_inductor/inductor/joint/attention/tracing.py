@@ -71,7 +71,7 @@ def _fused(
     (batch, heads, queries, features), keys = operands[0].shape, operands[1].shape[2]
     hidden = None
     if is_causal:
-        hidden = operands[0].new_ones(TRIANGLE, TRIANGLE, dtype=torch.bool).triu(1)
+        hidden = torch.ones(TRIANGLE, TRIANGLE, dtype=torch.bool, device=operands[0].device).triu(1)
     elif mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
         lead = (1, 1) if mask.shape[:2] == (1, 1) else (batch, -1)
