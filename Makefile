@@ -18,7 +18,7 @@ run: $(READY)
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not thorough'
 
-# The rest: most kernels for Ascend 950, and the tests that run whole programs or many mutants.
+# The rest: most kernels for Ascend 950, the longer property tests, whole programs and mutants.
 test-thorough: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m thorough
 

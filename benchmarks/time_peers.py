@@ -2,8 +2,8 @@
 
     python benchmarks/time_peers.py CATLASS_CHECKOUT SHAPES [--peers PATTERN] [--candidates N]
 
-SHAPES is MxNxK or a file of them, such as benchmarks/peer_shapes.csv. All times are simulated, in fp16
-from a cold L2, and no values are computed: judge_simulator.py checks those. Our kernels were
+SHAPES is MxNxK or a file of them, such as benchmarks/peer_shapes.csv. All times are simulated, in
+fp16 from a cold L2, and no values are computed: judge_simulator.py checks those. Our kernels were
 developed against this clock, and the peers' were not. It needs clang++.
 """
 

@@ -151,6 +151,7 @@ LENGTHS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", LENGTHS.values(), ids=LENGTHS)
 def test_a_new_length_does_not_compile_again(calls, options):
     def attend(q, k, v):

@@ -40,6 +40,7 @@ FUSED = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("function, names", FUSED.values(), ids=FUSED)
 def test_fused(function, names):
     run = compile_and_check(function, *operands())

@@ -111,7 +111,7 @@ def inputs(dtypes, device):
     program=st.lists(steps, min_size=4, max_size=10),
     returned=st.integers(0, 5),
     dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 3),
-    options=st.sampled_from([ONLY_CATLASS, ONLY_CATLASS, {}]),
+    options=st.sampled_from([ONLY_CATLASS, ONLY_CATLASS, {"max_autotune": False}]),
 )
 @example([("swap", 0, 1, 0), ("mm", 1, 2, 0), ("add a row", 0, 2, -2)], 0, DTYPES, ONLY_CATLASS)
 def test_compiled_equals_eager(program, returned, dtypes, options):
@@ -126,4 +126,4 @@ def test_compiled_equals_eager(program, returned, dtypes, options):
         actual, expected = compiled(*given, number) + given, function(*on_host, number) + on_host
         torch.testing.assert_close([x.cpu() for x in actual], expected, rtol=0, atol=bound)
     backends = {result.backend for result in torch_npu_inductor.report()[first:]}
-    assert backends <= {"catlass" if options else "aten"}
+    assert backends <= {"catlass" if options["max_autotune"] else "aten"}

@@ -188,6 +188,7 @@ def test_a_compiled_optimizer_follows_the_cpu(kind):
     assert_matches(*(tuple(x.detach() for x in model.parameters()) for model in models))
 
 
+@pytest.mark.thorough
 def test_flex_attention_takes_a_block_mask():
     inputs = [seeded(1, 1, 128, 64, seed=seed) for seed in range(3)]
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 128, 128, device="npu")
@@ -195,6 +196,7 @@ def test_flex_attention_takes_a_block_mask():
     assert_matches(out, nn.functional.scaled_dot_product_attention(*inputs, is_causal=True))
 
 
+@pytest.mark.thorough
 def test_a_loop_over_experts_is_a_grouped_kernel_forward_and_backward():
     import transformers.integrations.moe  # noqa: F401  It defines the operator.
 

@@ -36,6 +36,7 @@ PARENTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("parent", PARENTS.values(), ids=PARENTS)
 def test_a_region_keeps_its_epilogue_at_top_level_and_under(parent):
     def model(x, w):

@@ -74,6 +74,7 @@ def prepare(schedule, chip, matmul, plain, strides, tree=ARITHMETIC, offset=0):
     return source, FusedCase(problem, offset)
 
 
+@pytest.mark.thorough
 @on_both_architectures
 @on_each_schedule
 @settings(max_examples=40)

@@ -33,6 +33,7 @@ def test_any_tiles_sizes_and_strides(chip, dtype, data):
     check_drawn(data, chip, problems(dtype, scaled=False), configs())
 
 
+@pytest.mark.thorough
 @on_both_architectures
 @in_each_dtype
 @settings(max_examples=40)

@@ -44,6 +44,7 @@ def spans(config, problem, pipe, chip=A2, cores=None):
     return [span for run in runs for span in run.timeline.spans if span.pipe == pipe]
 
 
+@pytest.mark.thorough
 @one_of_each_width
 @settings(max_examples=40)
 @given(data=st.data())
@@ -51,6 +52,7 @@ def test_stream_k_on_any_problem(chip, dtype, data):
     check_drawn(data, chip, problems(dtype), with_fields(stream=st.just(True)))
 
 
+@pytest.mark.thorough
 @one_of_each_width
 @settings(max_examples=40)
 @given(data=st.data())
@@ -84,6 +86,7 @@ def test_several_matrices_to_a_step_on_any_problem(chip, dtype, data):
     check_drawn(data, chip, small, config)
 
 
+@pytest.mark.thorough
 @one_of_each_width
 @settings(max_examples=40)
 @given(data=st.data())

@@ -67,7 +67,7 @@ def _is_in_backward() -> bool:
 
 
 def _is_in_a_reentrant_checkpoint(inputs: list[Any]) -> bool:
-    """Its forward pass is that of an `autograd.Function`, with an activation that has a gradient."""
+    """Its forward pass is that of an `autograd.Function`, and an input needs a gradient."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return False
     return any(type(x) is torch.Tensor and x.requires_grad for x in inputs)
