@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from catlass_templates import Chip, DType, KernelConfig, Problem, candidates, chip_named
 from catlass_templates.operands import is_transposed
 from torch_npu_inductor import installation
+from torch_npu_inductor.files.outputs import check_outputs
 from torch_npu_inductor.ops import operator_for
-from torch_npu_inductor.outputs import check_outputs
 from torch_npu_inductor.simulator import ascendc, control, runtime
 from torch_npu_inductor.simulator.clock import matmul_model
 from torch_npu_inductor.simulator.clock.launch import GAP_NS

@@ -18,7 +18,7 @@ import sample_build
 import samples
 from samples import Sample
 
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.simulator.ascendc_syntax import LACKS
 
 RIGHT, REFUSED, ACCUSED, WRONG = "right", "refused by name", "accused", "wrong"

@@ -17,7 +17,8 @@ from unittest import mock
 from samples import Sample, code_in
 
 from catlass_templates import chip_named
-from torch_npu_inductor import installation, kernel_text, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder, kernel_text
 from torch_npu_inductor.simulator import ascendc, ascendc_syntax
 
 CHIPS = {2201: chip_named("Ascend910B1"), 3510: chip_named("Ascend950PR_9589")}
@@ -82,7 +83,7 @@ def build(sample: Sample, work: Path, level: str) -> Path:
         path.relative_to(each) for each in sample.shared for path in _beyond_the_simulator(each)
     ]
     if unparsed:
-        with contextlib.suppress(native_build.CompileError):
+        with contextlib.suppress(builder.CompileError):
             return _build(sample, work / "lean", level, unparsed)
     return _build(sample, work, level, [])
 
@@ -110,12 +111,12 @@ def _build(sample: Sample, work: Path, level: str, left_out: list[Path]) -> Path
     text = "".join(f'#include "{own / source}"\n' for source in sample.sources)
     kind = kinds.pop() if len(kinds) == 1 else "mixed"
     arch = CHIPS[sample.arch].arch
-    compiler = _clang() if sample.shared else native_build.host_compiler()
-    if "clang" not in native_build.compiler_version(compiler):
+    compiler = _clang() if sample.shared else builder.host_compiler()
+    if "clang" not in builder.compiler_version(compiler):
         options.insert(0, f"-I{_precompiled(sample.arch, kind, level).name}")
     with mock.patch.dict(os.environ, CXX=compiler):
         recipe = ascendc.kernel_recipe(sample.name, text, arch, kind, [*options, level, *flags()])
-    return native_build.build(recipe, work / "built")
+    return builder.build(recipe, work / "built")
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
-from torch_npu_inductor.kernel_text import CORES, Cores
+from torch_npu_inductor.native.kernel_text import CORES, Cores
 
 _CODE = (".asc", ".cpp", ".h", ".hpp")
 # Samples with these use the high-level API, a framework, or CANN's other ways to build and launch.

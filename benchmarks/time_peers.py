@@ -24,9 +24,9 @@ from samples import Sample
 
 from catlass_templates import DType, Problem, candidates
 from catlass_templates.operands import is_transposed
-from torch_npu_inductor import kernel_text
 from torch_npu_inductor.cli.shapes import read_problems
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native import kernel_text
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.simulator import ascendc, runtime
 from torch_npu_inductor.toolchain import Kernel
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from clang import cindex
 from clang.cindex import CursorKind, TypeKind
 
-from torch_npu_inductor import installation, native_build, toolchain
+from torch_npu_inductor import installation, toolchain
+from torch_npu_inductor.native import builder
 
 # A quarter of what bisheng is given on Atlas A2: spills and temporaries are not counted here.
 STACK_BYTES = 8192
@@ -52,7 +53,7 @@ def one_file(sources):
 
 def host_compiler_errors(text, arch, side):
     """What the simulator's compiler, usually g++, has against `text`."""
-    command = [native_build.host_compiler(), "-fsyntax-only", "-xc++", *flags(arch, side)]
+    command = [builder.host_compiler(), "-fsyntax-only", "-xc++", *flags(arch, side)]
     command += ["-include", "kernel_operator.h", "-"]
     return subprocess.run(command, input=text, capture_output=True, text=True).stderr
 
@@ -91,7 +92,7 @@ def flags(arch, side):
 @functools.cache
 def _builtin_headers():
     """stddef.h and the like, which the libclang package lacks."""
-    command = [native_build.host_compiler(), "-print-file-name=include"]
+    command = [builder.host_compiler(), "-print-file-name=include"]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 

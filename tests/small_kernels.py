@@ -12,7 +12,8 @@ import torch_npu
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from catlass_templates import chip_named
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator import ascendc
 
 A2, ASCEND_950 = chip_named("Ascend910B1"), chip_named("Ascend950PR_9599")
@@ -73,7 +74,7 @@ class Library:
 
     def _build(self, arch):
         recipe = ascendc.kernel_recipe("small", self.text, arch, self.cores, [f"-I{CATLASS}"])
-        path = native_build.build(recipe, Path(cache_dir()) / "small_kernels")
+        path = builder.build(recipe, Path(cache_dir()) / "small_kernels")
         ascendc.load()
         return ctypes.CDLL(str(path))
 

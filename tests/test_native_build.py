@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native_build import CompileError, Recipe, build, host_compiler
+from torch_npu_inductor.native.builder import CompileError, Recipe, build, host_compiler
 
 
 def recipe(answer):

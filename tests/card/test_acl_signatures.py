@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator import runtime
 
 
@@ -15,8 +16,8 @@ def mismatches(folder, old="", new=""):
     assert any(old in text for text in files.values())
     for name, text in files.items():
         (folder / name).write_text(text.replace(old, new))
-    compiler = native_build.host_compiler()
-    is_clang = "clang" in native_build.compiler_version(compiler)
+    compiler = builder.host_compiler()
+    is_clang = "clang" in builder.compiler_version(compiler)
     warning = "-Wmissing-prototypes" if is_clang else "-Wmissing-declarations"
     headers = installation.package_path("torch-npu", "torch_npu/include")
     command = [compiler, "-std=c++17", "-fsyntax-only", warning, f"-isystem{headers}", "all.cpp"]

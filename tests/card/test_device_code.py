@@ -10,7 +10,7 @@ from catlass_templates import DType, chip_named, starter
 from catlass_templates.epilogue_tree import BINARY, UNARY
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor import installation
-from torch_npu_inductor.cli.selftest_cases import cases
+from torch_npu_inductor.cli.health.selftest_cases import cases
 
 A2, ASCEND_950 = chip_named("Ascend910B1"), chip_named("Ascend950PR_9599")
 on_both_architectures = pytest.mark.parametrize("chip", [A2, ASCEND_950], ids=["a2", "950"])

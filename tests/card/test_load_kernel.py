@@ -6,7 +6,8 @@ import device_rules
 import pytest
 
 from catlass_templates import chip_named
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.toolchain.bisheng import Bisheng
 from torch_npu_inductor.workbench.source import source_of
 
@@ -17,7 +18,7 @@ RMS_NORM = installation.CSRC / "workbench" / "rms_norm.cpp"
 @pytest.mark.parametrize("auto_sync", [True, False])
 def test_a_card_builds_it_as_an_asc_file(tmp_path, monkeypatch, auto_sync):
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
-    monkeypatch.setattr(Bisheng, "compiler", lambda self: native_build.host_compiler())
+    monkeypatch.setattr(Bisheng, "compiler", lambda self: builder.host_compiler())
     source, _ = source_of(RMS_NORM, "rms_norm", "vector", auto_sync)
     [recipe] = Bisheng().recipes(source, A2.arch, [], [])
     [command] = recipe.commands
@@ -51,8 +52,8 @@ extern "C" int launch(bool is_first) {
 
 def test_the_last_error_is_read_only_around_a_first_launch(tmp_path):
     flags = device_rules.flags(A2.arch, "host")
-    command = [native_build.host_compiler(), *flags, "-include", "kernel_operator.h", "-fPIC"]
+    command = [builder.host_compiler(), *flags, "-include", "kernel_operator.h", "-fPIC"]
     command += ["-shared", "-Wl,-Bsymbolic", "count.cpp", "-o", "count.so"]
-    recipe = native_build.Recipe("count", "count.so", [[command]], {"count.cpp": COUNTING})
-    launch = ctypes.CDLL(native_build.build(recipe, tmp_path)).launch
+    recipe = builder.Recipe("count", "count.so", [[command]], {"count.cpp": COUNTING})
+    launch = ctypes.CDLL(builder.build(recipe, tmp_path)).launch
     assert [launch(is_first) for is_first in (True, False, False)] == [2, 2, 2]

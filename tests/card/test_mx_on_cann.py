@@ -9,8 +9,9 @@ from kernel_harness import ASCEND_950
 
 from catlass_templates import DType
 from catlass_templates.families.mx import MX_MATMUL, mx_problem
-from torch_npu_inductor import installation, native_build
-from torch_npu_inductor.cli import selftest_cases
+from torch_npu_inductor import installation
+from torch_npu_inductor.cli.health import selftest_cases
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.ops.operator import Call, Operand
 from torch_npu_inductor.toolchain import building
@@ -38,6 +39,6 @@ def test_they_are_offered_from_cann_9_1_on(monkeypatch, version, is_offered):
 @pytest.mark.parametrize("side, is_set", [([], False), (["-D__NPU_ARCH__=3510"], True)])
 def test_only_the_devices_pass_sees_a_field_of_ascend_950(side, is_set):
     text = re.sub("#include.*", "", (installation.CSRC / "kernels/mx_scales.h").read_text())
-    command = [native_build.host_compiler(), "-E", "-xc++", *side, "-"]
+    command = [builder.host_compiler(), "-E", "-xc++", *side, "-"]
     seen = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
     assert ("disableGemv" in seen) == is_set

@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 from catlass_templates import KernelSource, MatmulConfig, Problem, chip_named
 from catlass_templates.chips import CHIPS
 from torch_npu_inductor import cli, disable
-from torch_npu_inductor.cli import selftest_cases
-from torch_npu_inductor.cli.selftest_cases import Case
+from torch_npu_inductor.cli.health import selftest_cases
+from torch_npu_inductor.cli.health.selftest_cases import Case
 from torch_npu_inductor.simulator import control
 
 

@@ -3,7 +3,7 @@
 import pytest
 from compiling import run_python
 
-from torch_npu_inductor import native_build
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator import runtime
 
 SCRIPT = """
@@ -22,6 +22,6 @@ SCRIPT = """
 @pytest.mark.simulator
 @pytest.mark.thorough
 def test_nothing_imports_it_where_cann_is():
-    stand_in = native_build.build(runtime._recipe(), runtime.cache_folder()).parent
+    stand_in = builder.build(runtime._recipe(), runtime.cache_folder()).parent
     done = run_python(SCRIPT, NPU_INDUCTOR_SIMULATOR="off", LD_LIBRARY_PATH=str(stand_in))
     assert done.stdout.splitlines()[-1] == "[]"

@@ -9,11 +9,12 @@ import matplotlib
 import pytest
 
 from torch_npu_inductor import TuningResult
-from torch_npu_inductor.cli import result_files, tables, trace_files
-from torch_npu_inductor.cli.doctor import Check, print_findings
-from torch_npu_inductor.cli.trace_profile import Profile
+from torch_npu_inductor.cli import result_files, tables
+from torch_npu_inductor.cli.authoring import trace_files
+from torch_npu_inductor.cli.authoring.trace_profile import Profile
+from torch_npu_inductor.cli.health.doctor import Check, print_findings
+from torch_npu_inductor.comparison import Comparison, KernelTime
 from torch_npu_inductor.comparison.kernel_details import kernel_times
-from torch_npu_inductor.comparison.result import Comparison, KernelTime
 from torch_npu_inductor.simulator.profiler.files import write_kernel_details
 
 TEX = r"cost_$a_$b_\frac"

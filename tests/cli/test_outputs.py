@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from torch_npu_inductor import Error, outputs
+from torch_npu_inductor import Error
 from torch_npu_inductor.cli import app
-from torch_npu_inductor.cli.doctor import Check
-from torch_npu_inductor.comparison.result import Comparison, KernelTime
-from torch_npu_inductor.files import CHUNK_BYTES
+from torch_npu_inductor.cli.health.doctor import Check
+from torch_npu_inductor.comparison import Comparison, KernelTime
+from torch_npu_inductor.files import CHUNK_BYTES, outputs
 from torch_npu_inductor.simulator import fit_matmul_model
 from torch_npu_inductor.simulator.profiler import files as profiler_files
 
@@ -29,9 +29,8 @@ def run(command):
 @pytest.fixture(autouse=True)
 def no_work_is_started(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for work in "options.open_device", "trace.simulated_chip", "selftest.findings":
-        module, name = work.split(".")
-        monkeypatch.setattr(sys.modules[f"torch_npu_inductor.cli.{module}"], name, too_late)
+    for work in "options.open_device", "authoring.trace.simulated_chip", "health.selftest.findings":
+        monkeypatch.setattr(f"torch_npu_inductor.cli.{work}", too_late)
     Path("shapes.csv").write_text("m,n,k\n8,8,8\n")
 
 
@@ -95,7 +94,7 @@ def test_two_names_of_one_file_are_refused(command):
 
 def test_a_pipe_gets_one_report(monkeypatch):
     broken = [Check("compiler", "error", "there is none")]
-    monkeypatch.setattr(sys.modules["torch_npu_inductor.cli.selftest"], "findings", lambda: broken)
+    monkeypatch.setattr("torch_npu_inductor.cli.health.selftest.findings", lambda: broken)
     os.mkfifo("pipe")
     with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
         run("selftest -o pipe")
@@ -105,7 +104,7 @@ def test_a_pipe_gets_one_report(monkeypatch):
 
 def test_standard_output_that_is_a_file_keeps_what_was_printed():
     program = (
-        "from pathlib import Path; from torch_npu_inductor.outputs import write_output;"
+        "from pathlib import Path; from torch_npu_inductor.files.outputs import write_output;"
         "print('table'); write_output(Path('/dev/fd/1'), b'rows')"
     )
     with Path("log").open("w") as log:

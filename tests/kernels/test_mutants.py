@@ -8,8 +8,8 @@ from mutation import mutate, survivors
 
 from catlass_templates import MatmulConfig, Problem
 from torch_npu_inductor import installation
-from torch_npu_inductor.cli.new import new
-from torch_npu_inductor.cli.workbench import load_template
+from torch_npu_inductor.cli.authoring.new import new
+from torch_npu_inductor.cli.authoring.workbench import load_template
 
 # An offset, and the bytes to add to it: enough to reach into a neighbour or out of the buffer.
 SHIFTS = {

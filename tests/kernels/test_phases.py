@@ -11,7 +11,7 @@ import torch
 from kernel_harness import A2, Case, launch_cleanly, on_both_architectures, with_bias
 
 from catlass_templates import DType, MatmulConfig, Problem, candidates
-from torch_npu_inductor import native_build
+from torch_npu_inductor.native import builder
 
 SMALL = MatmulConfig(32, 48, 64, 32)
 SPLIT, STREAM = replace(SMALL, splits=5), replace(SMALL, stream=True)
@@ -42,7 +42,7 @@ def test_a_compiler_without_batch_mode_gets_two_launches():
 def test_a_barrier_among_all_blocks_is_only_entered_in_batch_mode():
     """The simulator's streams share no cores, so it could not show the deadlock."""
     marked = "#undef __schedmode__\n#define __schedmode__(mode) SCHEDULED_##mode\n"
-    command = [native_build.host_compiler(), "-E", "-P", "-xc++", "-include", "kernel_operator.h"]
+    command = [builder.host_compiler(), "-E", "-P", "-xc++", "-include", "kernel_operator.h"]
     text = subprocess.check_output(
         [*command, *device_rules.flags(A2.arch, "cube"), "-"],
         input=marked + SPLIT.source(DEEP, A2).text,

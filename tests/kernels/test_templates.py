@@ -22,8 +22,8 @@ from catlass_templates.chips import CHIPS
 from catlass_templates.errors import BadTemplate
 from catlass_templates.problem import FLOAT_DTYPES
 from catlass_templates.registry import BUILT_IN
-from torch_npu_inductor.cli.new import new
-from torch_npu_inductor.cli.workbench import load_template
+from torch_npu_inductor.cli.authoring.new import new
+from torch_npu_inductor.cli.authoring.workbench import load_template
 
 A2 = chip_named("Ascend910B1")
 SQUARE = Problem.dense(1024, 1024, 1024)

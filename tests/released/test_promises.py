@@ -17,7 +17,7 @@ from compiling import assert_matches, compile_and_check, launches, run_python, s
 import catlass_templates
 import torch_npu_inductor
 from torch_npu_inductor.cli import app
-from torch_npu_inductor.cli.workbench import load_template
+from torch_npu_inductor.cli.authoring.workbench import load_template
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 

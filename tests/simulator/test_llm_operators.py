@@ -8,7 +8,7 @@ import transformers
 from compiling import launches, seeded
 from torch import bfloat16, float16, float32, int8, int32
 
-from torch_npu_inductor.simulator.aten.quant_operators import Forbidden
+from torch_npu_inductor.simulator.aten.npu.quant_operators import Forbidden
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 
-from torch_npu_inductor.simulator.aten.quant_operators import Forbidden
+from torch_npu_inductor.simulator.aten.npu.quant_operators import Forbidden
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 VIEWS = {

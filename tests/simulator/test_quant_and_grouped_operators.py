@@ -16,7 +16,7 @@ from quant_grouped_cases import (
 from torch import bfloat16, float16, float32, int8, int32
 
 from torch_npu_inductor.simulator import control
-from torch_npu_inductor.simulator.aten.quant_operators import Forbidden
+from torch_npu_inductor.simulator.aten.npu.quant_operators import Forbidden
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
 SIZES = [5, 0, 18, 1]

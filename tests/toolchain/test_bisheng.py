@@ -13,8 +13,9 @@ import torch
 from kernel_harness import A2, ASCEND_950, Case
 
 from catlass_templates import KernelSource, MatmulConfig, Problem
-from torch_npu_inductor import installation, native_build, toolchain
+from torch_npu_inductor import installation, toolchain
 from torch_npu_inductor.errors import BadSetting, SetupError
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator import ascendc
 from torch_npu_inductor.toolchain import building
 
@@ -153,7 +154,7 @@ def test_the_second_recipe_is_catlasss(cann, monkeypatch):
 
 
 def test_an_error_of_bishengs_keeps_its_command_line(cann):
-    with pytest.raises(native_build.CompileError, match="oops") as failure:
+    with pytest.raises(builder.CompileError, match="oops") as failure:
         toolchain.build(KernelSource("broken", "oops;"), A2)
     assert "--cce-aicore-arch=dav-c220-cube" in (failure.value.folder / "command.sh").read_text()
 
@@ -173,11 +174,11 @@ def test_if_the_first_language_is_refused_the_second_builds_and_is_found_again(c
     for _ in range(2):
         library = toolchain.build(source, A2, lambda: compiles.append(True))
     assert "-xasc" in library.with_name("command.sh").read_text() and len(compiles) == 1
-    with pytest.raises(native_build.CompileError, match="unknown attribute") as failure:
+    with pytest.raises(builder.CompileError, match="unknown attribute") as failure:
         toolchain.build(KernelSource("broken", "oops;"), A2)
     assert "oops" in failure.value.output
     monkeypatch.setenv("NPU_INDUCTOR_BISHENG_LANGUAGE", "cce")
-    with pytest.raises(native_build.CompileError, match="unknown attribute"):
+    with pytest.raises(builder.CompileError, match="unknown attribute"):
         toolchain.build(source, A2)
 
 

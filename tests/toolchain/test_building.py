@@ -18,7 +18,7 @@ import catlass_templates
 from catlass_templates import KernelSource, MatmulConfig, Problem, chip_named
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.toolchain import building
 
 A2, ASCEND_950 = chip_named("Ascend910B1"), chip_named("Ascend950PR_9599")
@@ -228,7 +228,7 @@ def test_closing_ends_a_compile_and_a_wait_for_another_processs(hanging, cache):
 def test_a_compiler_ends_with_its_process(hanging, cache, end):
     script = f"""
 import pathlib
-from torch_npu_inductor.native_build import Recipe, build, host_compiler
+from torch_npu_inductor.native.builder import Recipe, build, host_compiler
 build(Recipe("hangs", "x.so", [[[host_compiler()]]]), pathlib.Path({str(cache)!r}))"""
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as process:
         eventually(hanging.read_text)

@@ -11,8 +11,8 @@ from clang import cindex
 import catlass_templates
 from catlass_templates import KernelSource, starter
 from catlass_templates.fingerprints import included_files
-from torch_npu_inductor import header_lists
-from torch_npu_inductor.native_build import Recipe, build, host_compiler
+from torch_npu_inductor.native import header_lists
+from torch_npu_inductor.native.builder import Recipe, build, host_compiler
 
 NAMES = [
     *("wide\u3000space", "no\xa0break", "tab\tbed", "two\nlines", "re\rturn", " a \\\n b "),

@@ -12,10 +12,11 @@ import warnings
 
 import pytest
 
-from torch_npu_inductor import library_cache, private_folders, toolchain
-from torch_npu_inductor.cli.doctor import _caches as doctors_finding
+from torch_npu_inductor import toolchain
+from torch_npu_inductor.cli.health.doctor import _caches as doctors_finding
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native_build import CompileError, Recipe, build, host_compiler
+from torch_npu_inductor.native import library_cache, private_folders
+from torch_npu_inductor.native.builder import CompileError, Recipe, build, host_compiler
 from torch_npu_inductor.toolchain.deployment import KernelArtifact
 
 STRANGER = 54321
@@ -171,7 +172,7 @@ def test_an_artifact_and_another_process_meet_in_the_same_private_folder(cache, 
     assert stat.S_IMODE(library.parents[2].stat().st_mode) == 0o700
     script = f"""
 import pathlib
-from torch_npu_inductor.library_cache import find
+from torch_npu_inductor.native.library_cache import find
 print(find("1" * 32, "kernel.so", pathlib.Path({str(cache)!r})))"""
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert found.stdout.strip() == str(library)

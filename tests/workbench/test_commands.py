@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from torch_npu_inductor import Error
 from torch_npu_inductor.cli import app
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 
 
 def run(*arguments):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from torch_npu_inductor import Error, load_kernel
 from torch_npu_inductor.cli import app
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.simulator import ascendc
 from torch_npu_inductor.workbench import BadArgument, BadKernel
 

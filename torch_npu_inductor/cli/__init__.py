@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from torch_npu_inductor import __version__
-from torch_npu_inductor.cli.check import check
-from torch_npu_inductor.cli.doctor import doctor
+from torch_npu_inductor.cli.authoring.check import check
+from torch_npu_inductor.cli.authoring.new import new
+from torch_npu_inductor.cli.authoring.trace import trace
 from torch_npu_inductor.cli.explain import explain
+from torch_npu_inductor.cli.health.doctor import doctor
+from torch_npu_inductor.cli.health.selftest import selftest
 from torch_npu_inductor.cli.merge import merge
-from torch_npu_inductor.cli.new import new
 from torch_npu_inductor.cli.refresh import refresh
-from torch_npu_inductor.cli.selftest import selftest
-from torch_npu_inductor.cli.trace import trace
 from torch_npu_inductor.cli.tune import tune
 from torch_npu_inductor.errors import Error, own_error
 

@@ -9,10 +9,10 @@ from catlass_templates import Problem
 from torch_npu_inductor.cli.shapes import BadShapes, Listed, problem_from_fields
 from torch_npu_inductor.cli.shapes.rows import fields_of
 from torch_npu_inductor.cli.tables import shape_of
-from torch_npu_inductor.csv_text import as_csv
 from torch_npu_inductor.errors import BadSetting
-from torch_npu_inductor.outputs import check_outputs, write_output
-from torch_npu_inductor.pictures import drawing
+from torch_npu_inductor.files.csv_text import as_csv
+from torch_npu_inductor.files.outputs import check_outputs, write_output
+from torch_npu_inductor.files.pictures import drawing
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning.store.file_format import problem_fields
 

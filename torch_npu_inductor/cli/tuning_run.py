@@ -11,7 +11,8 @@ import typer
 
 import catlass_templates
 from catlass_templates import Problem
-from torch_npu_inductor.cli import options, workbench
+from torch_npu_inductor.cli import options
+from torch_npu_inductor.cli.authoring import workbench
 from torch_npu_inductor.cli.shapes import Listed
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.results import TuningResult

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from decimal import Decimal
 
-from torch_npu_inductor.comparison.result import KernelTime, Kind, UntunedMatmul
-from torch_npu_inductor.csv_text import unguarded
+from torch_npu_inductor.comparison.kernel_time import KernelTime, Kind
+from torch_npu_inductor.comparison.result import UntunedMatmul
+from torch_npu_inductor.files.csv_text import unguarded
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning import size_ranges
 

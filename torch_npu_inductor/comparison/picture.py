@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from torch_npu_inductor.comparison.result import BASELINE, TUNED, Comparison, KernelTime, shortened
-from torch_npu_inductor.pictures import drawing
+from torch_npu_inductor.comparison.kernel_time import BASELINE, TUNED, KernelTime, shortened
+from torch_npu_inductor.files.pictures import drawing
 
 _COLOURS = {
     "vendor matmul": "#d55e00",
@@ -17,19 +17,20 @@ _COLOURS = {
     "other": "#999999",
 }
 _BARS = 12
+Steps = dict[str, tuple[KernelTime, ...]]
 
 
-def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
+def draw(path: str | os.PathLike[str], title: str, unit: str, steps: Steps) -> None:
     named = Path(path) if Path(path).suffix else Path(f"{os.fspath(path)}.png")
     with drawing(named, (12, 6.5), dpi=110) as figure:
-        _draw_steps(figure, comparison)
+        figure.suptitle(title)
+        _draw_steps(figure, unit, steps)
 
 
-def _draw_steps(figure: Figure, comparison: Comparison) -> None:
-    figure.suptitle(comparison.verdict)
+def _draw_steps(figure: Figure, unit: str, steps: Steps) -> None:
     panels = figure.subplot_mosaic([["both", "both"], [BASELINE, TUNED]], height_ratios=(1, 5))
     panels[TUNED].sharex(panels[BASELINE])
-    for name, kernels in {BASELINE: comparison.baseline_kernels, TUNED: comparison.kernels}.items():
+    for name, kernels in steps.items():
         start = 0.0
         for kind, colour in _COLOURS.items():
             time_us = sum(kernel.time_us for kernel in kernels if kernel.kind == kind)
@@ -39,7 +40,7 @@ def _draw_steps(figure: Figure, comparison: Comparison) -> None:
         panels[name].set_title(name, loc="left", fontsize=11)
     panels["both"].invert_yaxis()
     for axes in panels.values():
-        axes.set_xlabel(f"{comparison.unit} in one step")
+        axes.set_xlabel(f"{unit} in one step")
         axes.spines[["top", "right"]].set_visible(False)
     handles = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)

@@ -2,23 +2,17 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
 
-Kind = Literal["vendor matmul", "CATLASS", "Triton", "other"]
-BASELINE, TUNED = "torch_npu alone", "with CATLASS tuning"
+from torch_npu_inductor.comparison.kernel_time import (
+    BASELINE,
+    NAME_WIDTH,
+    TUNED,
+    KernelTime,
+    shortened,
+)
+
 _KERNELS_SHOWN = 3  # Of each run.
 _UNTUNED_SHOWN = 5
-_NAME_WIDTH = 52
-
-
-@dataclass(frozen=True)
-class KernelTime:
-    """All the calls of one kernel in a step. `calls` is a mean if the steps differ."""
-
-    name: str
-    calls: float
-    time_us: float
-    kind: Kind = "other"
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,7 @@ class Comparison:
         """Writes a picture of the two steps side by side, in the format of the path's suffix."""
         from torch_npu_inductor.comparison.picture import draw
 
-        draw(self, path)
+        draw(path, self.verdict, self.unit, {BASELINE: self.baseline_kernels, TUNED: self.kernels})
 
     def __str__(self) -> str:
         runs = self.baseline_kernels, self.kernels
@@ -97,7 +91,7 @@ class Comparison:
             "gaps between them": (self.baseline_gaps_us, self.gaps_us),
             "peak memory, MiB": (self.baseline_peak_bytes / 2**20, self.peak_bytes / 2**20),
         }
-        width = min(max(map(len, [*rows, *totals])), _NAME_WIDTH)
+        width = min(max(map(len, [*rows, *totals])), NAME_WIDTH)
         lines = [
             f"{'':{width}}{BASELINE:>22}{TUNED:>22}",
             f"{'kernel':{width}}" + f"{'calls':>8}{self.unit:>14}" * 2,
@@ -122,12 +116,6 @@ class Comparison:
 
 
 _SUMMED = "calls", "time_us"
-
-
-def shortened(name: str) -> str:
-    """Names that are alike differ at the end, so the middle goes."""
-    half = _NAME_WIDTH // 2
-    return name if len(name) <= _NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _cells(kernels: list[KernelTime]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from catlass_templates import Chip, chip_named
-from torch_npu_inductor import installation
+from torch_npu_inductor import installation, stand_in
 from torch_npu_inductor.device import masks
 from torch_npu_inductor.errors import Error
 
@@ -98,19 +98,11 @@ class DeviceManager:
 
     def results_unused(self) -> AbstractContextManager[object]:
         """Says that no one reads what this thread launches inside it. A card ignores that."""
-        if not self.simulated:
-            return contextlib.nullcontext()
-        from torch_npu_inductor.simulator import control
-
-        return control.results_unused()
+        return stand_in.current.results_unused() if self.simulated else contextlib.nullcontext()
 
     def results_needed(self) -> AbstractContextManager[object]:
         """Has the work inside it computed, even where the simulator was told only to time work."""
-        if not self.simulated:
-            return contextlib.nullcontext()
-        from torch_npu_inductor.simulator import control
-
-        return control.timing_only(False) if control.is_timing_only() else contextlib.nullcontext()
+        return stand_in.current.results_needed() if self.simulated else contextlib.nullcontext()
 
     def outside_captures(self) -> AbstractContextManager[object]:
         """Frees this thread from what other threads' graph captures forbid."""

@@ -11,9 +11,10 @@ from contextlib import ExitStack
 import torch
 
 from _torch_npu_inductor_hook import after_import, before_import
-from torch_npu_inductor import native_build, settings
+from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MaskWarning, cuda_mask_problem
 from torch_npu_inductor.installation import python_headers, version_problem
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.patches import libraries
 from torch_npu_inductor.patches.patch import LOCK, Patch, PatchMismatch, takes
 
@@ -29,7 +30,7 @@ def enable(new_settings: settings.Settings) -> None:
         if (problem := _version_problem()) and not new_settings.eager:
             raise PatchMismatch(problem)
         if new_settings.eager:  # Its launcher is built later, where an error would be less clear.
-            native_build.host_compiler()
+            builder.host_compiler()
             python_headers()
         if problem := cuda_mask_problem():
             warnings.warn(problem, MaskWarning, stacklevel=3)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from catlass_templates import Problem
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.errors import Error, SetupError
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 
 # Python's own filter would not do: torch.compile resets it for each graph.
 _causes: set[str] = set()

@@ -12,7 +12,7 @@ from catlass_templates import Chip, DType, chip_named
 from torch_npu_inductor import results, settings, toolchain
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.ops import Tensors, operator_for
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner
 from torch_npu_inductor.runtime.plan import Binary, Plan

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from catlass_templates import Chip
-from torch_npu_inductor import native_build
 from torch_npu_inductor.errors import BadSetting
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator import control, runtime
 from torch_npu_inductor.simulator.ascendc_build import kernel_recipe, library_recipe
 from torch_npu_inductor.simulator.clock.timeline import SourceLine, Span, Timeline
@@ -74,7 +74,7 @@ class _Library:
         self.settings = _Settings(checks=_checks_from_environment())
         self.listeners: list[list[KernelRun]] = []
         runtime.load()
-        path = native_build.build(library_recipe(), runtime.cache_folder())
+        path = builder.build(library_recipe(), runtime.cache_folder())
         self.native = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         self.native.ascendSimTakeRuns.restype = ctypes.c_char_p
         self.native.ascendSimConfigure(ctypes.byref(self.settings))

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from catlass_templates import Architecture
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator.ascendc_syntax import explained
 
 _SOURCES = installation.CSRC / "simulator"
@@ -25,9 +26,9 @@ def kernel_recipe(
     cores: Literal["cube", "vector", "mixed"] = "cube",
     flags: Sequence[str] = (),
     inputs: Sequence[str] = (),
-) -> native_build.Recipe:
+) -> builder.Recipe:
     """Builds `text` into kernel.so. Loading that needs the simulator's library to be loaded."""
-    compiler = native_build.host_compiler()
+    compiler = builder.host_compiler()
     # Unique symbols would keep a library from unloading, and tail calls would lose source lines.
     keep_apart = ["-fno-optimize-sibling-calls"] if _is_clang(compiler) else ["-fno-gnu-unique"]
     compile_ = [
@@ -49,15 +50,15 @@ def kernel_recipe(
         ]
     else:
         stages = [[[*compile_, *([vector] if cores == "vector" else []), *link]]]
-    versions = [native_build.compiler_version(compiler)]
-    return native_build.Recipe(
+    versions = [builder.compiler_version(compiler)]
+    return builder.Recipe(
         name, "kernel.so", stages, {"kernel.cpp": text}, [*versions, *inputs], explained
     )
 
 
-def library_recipe() -> native_build.Recipe:
+def library_recipe() -> builder.Recipe:
     """Builds the instructions, checks and clock for this processor."""
-    compiler = native_build.host_compiler()
+    compiler = builder.host_compiler()
     paths = [
         *sorted(_SOURCES.glob("ascendc/*.cpp")),
         *(_SOURCES / "timing" / name for name in _TIMING),
@@ -76,7 +77,7 @@ def library_recipe() -> native_build.Recipe:
         *(["-march=native", "-mprefer-vector-width=512"] if x86 else []),
         f"-I{_INCLUDE}",
     ]
-    return native_build.Recipe(
+    return builder.Recipe(
         name="The simulator's Ascend C library",
         output="libascendc_sim.so",
         stages=[
@@ -84,7 +85,7 @@ def library_recipe() -> native_build.Recipe:
             [[compiler, "-shared", "-o", "libascendc_sim.so", *objects, "-pthread", "-ldl"]],
         ],
         files=files,
-        inputs=[native_build.compiler_version(compiler), _processor_features(), _digest(_SOURCES)],
+        inputs=[builder.compiler_version(compiler), _processor_features(), _digest(_SOURCES)],
     )
 
 
@@ -93,12 +94,12 @@ def _unit_of(stem: str) -> str:
 
 
 def _is_clang(compiler: str) -> bool:
-    return "clang" in native_build.compiler_version(compiler)
+    return "clang" in builder.compiler_version(compiler)
 
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    return native_build.digest_sources([folder])
+    return builder.digest_sources([folder])
 
 
 def _processor_features() -> str:

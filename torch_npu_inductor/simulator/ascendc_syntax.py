@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from torch_npu_inductor.kernel_text import Cores, code_of
+from torch_npu_inductor.native.kernel_text import Cores, code_of
 
 LACKS = "the simulator's Ascend C has no"
 _ADVICE = "If that is spelled right, it needs a card; docs/ascendc.md lists what is simulated."

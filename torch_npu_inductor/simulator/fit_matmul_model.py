@@ -10,9 +10,9 @@ import numpy as np
 import typer
 
 from catlass_templates import Chip, chip_named
-from torch_npu_inductor import sheets
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.outputs import check_outputs, write_output
+from torch_npu_inductor.files import sheets
+from torch_npu_inductor.files.outputs import check_outputs, write_output
 from torch_npu_inductor.simulator.clock.fitting import fit_constants, summary
 from torch_npu_inductor.simulator.clock.launch import GAP_NS
 from torch_npu_inductor.simulator.clock.matmul_model import Coefficients, Matmul, built_in, time_ns

@@ -7,9 +7,10 @@ import os
 
 from catlass_templates import Chip, chip_named
 from catlass_templates.errors import UnknownChip
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
 from torch_npu_inductor.errors import BadSetting, Error
 from torch_npu_inductor.installation import cache_folder
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.simulator.clock import launch
 from torch_npu_inductor.simulator.clock.memory import Memory, memory_of
 
@@ -60,7 +61,7 @@ def chip() -> Chip:
 def load() -> ctypes.CDLL:
     """The runtime, loaded so that torch_npu and kernels find it in place of CANN's."""
     native_chip, devices = describe(chip()), _device_count()
-    path = native_build.build(_recipe(), cache_folder())
+    path = builder.build(_recipe(), cache_folder())
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     for name in _COMPANIONS:
         ctypes.CDLL(str(path.with_name(name)), ctypes.RTLD_GLOBAL)
@@ -96,8 +97,8 @@ def describe(soc: Chip) -> NativeChip:
     return NativeChip(soc.name.encode(), soc.arch.number, *cores, *buffers, *memory, *times)
 
 
-def _recipe() -> native_build.Recipe:
-    compiler = native_build.host_compiler()
+def _recipe() -> builder.Recipe:
+    compiler = builder.host_compiler()
     # The sources are handed over as text, so that every copy of one version shares a build.
     paths = [*sorted((_SOURCES / "runtime").iterdir()), *sorted(_SOURCES.glob("timing/l2_cache.*"))]
     files = {
@@ -115,7 +116,7 @@ def _recipe() -> native_build.Recipe:
     def link(name: str, *inputs: str) -> list[str]:
         return [compiler, "-shared", f"-Wl,-soname,{name}", "-o", name, *inputs]
 
-    return native_build.Recipe(
+    return builder.Recipe(
         name="The simulator's runtime",
         output=_RUNTIME,
         stages=[
@@ -124,5 +125,5 @@ def _recipe() -> native_build.Recipe:
             [link(name, "-nostdlib", "-Wl,--no-as-needed", _RUNTIME) for name in _COMPANIONS],
         ],
         files=files,
-        inputs=[native_build.compiler_version(compiler)],
+        inputs=[builder.compiler_version(compiler)],
     )

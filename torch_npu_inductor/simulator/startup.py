@@ -1,8 +1,11 @@
 """Loads the simulator around `import torch_npu`."""
 
+import contextlib
 import os
 import sys
+from typing import Any
 
+from torch_npu_inductor import stand_in
 from torch_npu_inductor.compat import without_cann
 from torch_npu_inductor.simulator import runtime
 
@@ -10,8 +13,28 @@ from torch_npu_inductor.simulator import runtime
 _ANNOUNCED = "_NPU_INDUCTOR_SIM_ANNOUNCED"
 
 
+class Simulator:
+    """A `StandIn`. It imports late, since it is made before torch is there."""
+
+    def compiler(self) -> Any:
+        from torch_npu_inductor.simulator.compiler import HostCompiler
+
+        return HostCompiler()
+
+    def results_unused(self) -> contextlib.AbstractContextManager[object]:
+        from torch_npu_inductor.simulator import control
+
+        return control.results_unused()
+
+    def results_needed(self) -> contextlib.AbstractContextManager[object]:
+        from torch_npu_inductor.simulator import control
+
+        return control.timing_only(False) if control.is_timing_only() else contextlib.nullcontext()
+
+
 def before_torch_npu() -> None:
     """Gives torch_npu a runtime to link against."""
+    stand_in.current = Simulator()
     runtime.load()
     without_cann.skip_package_check()
 
@@ -20,7 +43,8 @@ def after_torch_npu() -> None:
     """Puts operators on the simulated device. No device is initialised."""
     from torch_npu_inductor.compat import dispatcher, profiler
     from torch_npu_inductor.simulator import control
-    from torch_npu_inductor.simulator.aten import atb_operators, registration
+    from torch_npu_inductor.simulator.aten import registration
+    from torch_npu_inductor.simulator.aten.npu import atb_operators
     from torch_npu_inductor.simulator.clock import matmul_model
     from torch_npu_inductor.simulator.profiler.recorder import Recorder
     from torch_npu_inductor.simulator.triton import backend as triton_backend

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from catlass_templates import Architecture, Chip
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
 from torch_npu_inductor.errors import BadSetting, SetupError
+from torch_npu_inductor.native import builder
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.sources import Source, WholeFile, own_headers
 
@@ -61,7 +62,7 @@ class Bisheng:
 
     def recipes(
         self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
-    ) -> list[native_build.Recipe]:
+    ) -> list[builder.Recipe]:
         # bisheng reads a file once for each side, and its list of headers may be of only one.
         inputs = [*inputs, repr(own_headers(source)), headers.digest()]
         return [self._recipe(source, arch, each, flags, inputs) for each in _languages(source)]
@@ -73,7 +74,7 @@ class Bisheng:
         language: str,
         flags: Sequence[str],
         inputs: Sequence[str],
-    ) -> native_build.Recipe:
+    ) -> builder.Recipe:
         compiler, home = self.compiler(), _cann_home()
         libraries = home / "lib64"
         command = [
@@ -88,12 +89,12 @@ class Bisheng:
             *(f"-L{libraries}", "-Xlinker", f"-rpath={libraries}"),
             *(f"-l{name}" for name in _LIBRARIES.split()),
         ]
-        return native_build.Recipe(
+        return builder.Recipe(
             source.name,
             "kernel.so",
             stages=[[command]],
             files={"kernel.cpp": source.text},
-            inputs=[*inputs, self.runtime_version(), native_build.compiler_version(compiler)],
+            inputs=[*inputs, self.runtime_version(), builder.compiler_version(compiler)],
         )
 
     def prepare_to_load(self) -> None:

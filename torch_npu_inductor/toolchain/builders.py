@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from torch_npu_inductor import processes
+from torch_npu_inductor.native import processes
 
 Built = TypeVar("Built")
 

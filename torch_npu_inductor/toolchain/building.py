@@ -5,23 +5,21 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from catlass_templates import Chip, KernelSource
-from torch_npu_inductor import installation, native_build, processes
+from catlass_templates import Architecture, Chip, KernelSource
+from torch_npu_inductor import installation, stand_in
 from torch_npu_inductor.compat.config import cache_dir, config
 from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native_build import CompileError, CompileTimeout
+from torch_npu_inductor.native import builder, processes
+from torch_npu_inductor.native.builder import CompileError, CompileTimeout
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.toolchain.bisheng import Bisheng
 from torch_npu_inductor.toolchain.builders import Builders
 from torch_npu_inductor.toolchain.sources import Source, own_headers
-
-if TYPE_CHECKING:
-    from torch_npu_inductor.toolchain.host import HostCompiler
 
 LIBRARY = "kernel.so"
 _locks: dict[str, threading.Lock] = {}
@@ -30,12 +28,28 @@ _refused: dict[Path, tuple[object, type[CompileError], Path, str]] = {}
 os.register_at_fork(after_in_child=_locks.clear)
 
 
-def current() -> "Bisheng | HostCompiler":
-    if not installation.is_simulated():
-        return Bisheng()
-    from torch_npu_inductor.toolchain.host import HostCompiler  # A card never loads the simulator.
+class Compiler(Protocol):
+    may_unload: bool
 
-    return HostCompiler()
+    def is_device(self, chip: Chip) -> bool: ...
+
+    def compiler(self) -> str: ...
+
+    def identity(self) -> str: ...
+
+    def has_cann(self, release: tuple[int, int]) -> bool: ...
+
+    def runtime_version(self) -> str: ...
+
+    def recipes(
+        self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
+    ) -> list[builder.Recipe]: ...
+
+    def prepare_to_load(self) -> None: ...
+
+
+def current() -> Compiler:
+    return stand_in.current.compiler() if installation.is_simulated() else Bisheng()
 
 
 def compiler() -> str:
@@ -45,7 +59,7 @@ def compiler() -> str:
 
 def identity() -> str:
     """All that a kernel's binary and speed depend on, beside its own source and the chip."""
-    version = native_build.compiler_version(compiler()).partition("\n")[0]
+    version = builder.compiler_version(compiler()).partition("\n")[0]
     return f"{current().identity()}; {version}; headers {headers.digest()[:16]}"
 
 
@@ -65,7 +79,7 @@ def prepare_to_load() -> None:
         current().prepare_to_load()
 
 
-def recipes(source: Source, chip: Chip) -> list[native_build.Recipe]:
+def recipes(source: Source, chip: Chip) -> list[builder.Recipe]:
     """The ways to build it, in the order in which they are tried."""
     own = [Path(folder).resolve() for folder in source.include_dirs]
     for folder in own:
@@ -96,7 +110,7 @@ def build(source: Source, chip: Chip, on_compile: Callable[[], None] = lambda: N
             _, kind, folder, output = refused
             raise kind(source.name, folder, output)
         try:
-            return native_build.build_any(ways, place.parent, on_compile, timeout_s)
+            return builder.build_any(ways, place.parent, on_compile, timeout_s)
         except CompileTimeout as error:
             output = f"{error.output} (Inductor's precompilation_timeout_seconds)"
             _refused[place] = now, CompileTimeout, error.folder, output
@@ -120,7 +134,7 @@ def build_all(
 def _timeout_s() -> float:
     """To Inductor, 0 means that it compiles nothing ahead, and not that no compile has time."""
     seconds = config.precompilation_timeout_seconds
-    return seconds if seconds and seconds > 0 else native_build.DEFAULT_TIMEOUT_S
+    return seconds if seconds and seconds > 0 else builder.DEFAULT_TIMEOUT_S
 
 
 @contextlib.contextmanager

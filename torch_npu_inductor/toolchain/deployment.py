@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from catlass_templates import Chip, KernelSource
-from torch_npu_inductor import library_cache
 from torch_npu_inductor.compat import artifacts
+from torch_npu_inductor.native import library_cache
 from torch_npu_inductor.toolchain import building
 
 _KEY = re.compile("[0-9a-f]{32}")

@@ -17,16 +17,17 @@ from typing import Any
 
 import torch
 
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.native import builder
 
 # Given a call's tensors, floats and flags, it queues the launch that it has for them, if any.
 Launches = Callable[..., bool]
 
 _lock = threading.Lock()
 _modules: dict[str, Any] = {}
-_refused: dict[str, native_build.CompileError] = {}
+_refused: dict[str, builder.CompileError] = {}
 
 
 def launches() -> Any:
@@ -45,7 +46,7 @@ def new_launches() -> Launches | None:
         return launches().new_launches()
     except SetupError:
         return None
-    except native_build.CompileError as error:
+    except builder.CompileError as error:
         _warn_once(f"Each launch will wait for torch_npu's task queue, because {error}")
         return None
 
@@ -68,8 +69,8 @@ def _module(part: str) -> Any:
             raise _refused[part]
         if part not in _modules:
             try:
-                loaded = _load(native_build.build(_recipe(part), installation.cache_folder()))
-            except native_build.CompileError as error:
+                loaded = _load(builder.build(_recipe(part), installation.cache_folder()))
+            except builder.CompileError as error:
                 _refused[part] = error
                 raise
             with npu.real_tensor() as (tensor, address):
@@ -81,8 +82,8 @@ def _module(part: str) -> Any:
         return _modules[part]
 
 
-def _recipe(part: str) -> native_build.Recipe:
-    compiler, library = native_build.host_compiler(), f"npu_inductor_{part}.so"
+def _recipe(part: str) -> builder.Recipe:
+    compiler, library = builder.host_compiler(), f"npu_inductor_{part}.so"
     of_torch = [folder / "include" for folder in npu.TORCH_FOLDERS]
     includes = *of_torch, *npu.INCLUDES, installation.python_headers()
     command = [
@@ -97,9 +98,9 @@ def _recipe(part: str) -> native_build.Recipe:
         path.name: path.read_text().replace('#include "dispatch/', '#include "')
         for path in (installation.CSRC / "dispatch").iterdir()
     }
-    versions = [native_build.compiler_version(compiler), *npu.BUILDS]
+    versions = [builder.compiler_version(compiler), *npu.BUILDS]
     abi = str(sysconfig.get_config_var("SOABI"))
-    return native_build.Recipe("The launcher", library, [[command]], files, [*versions, abi])
+    return builder.Recipe("The launcher", library, [[command]], files, [*versions, abi])
 
 
 def _load(library: Path) -> Any:

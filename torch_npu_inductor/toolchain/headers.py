@@ -4,8 +4,9 @@ import functools
 import os
 from pathlib import Path
 
-from torch_npu_inductor import installation, native_build
+from torch_npu_inductor import installation
 from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.native import builder
 
 CATLASS_VARIABLE = "TORCHINDUCTOR_NPU_CATLASS_DIR"
 _CATLASS_PACKAGE = "ascend-catlass-dsl"
@@ -38,4 +39,4 @@ def _find_catlass(checkout: str) -> Path:
 
 @functools.cache
 def _digest(catlass: Path) -> str:
-    return native_build.digest_sources([catlass, installation.CSRC / "kernels"])
+    return builder.digest_sources([catlass, installation.CSRC / "kernels"])

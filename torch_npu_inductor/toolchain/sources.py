@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from catlass_templates import KernelSource
 from catlass_templates.fingerprints import included_files
-from torch_npu_inductor import header_lists
-from torch_npu_inductor.kernel_text import Kind
+from torch_npu_inductor.native import header_lists
+from torch_npu_inductor.native.kernel_text import Kind
 
 
 @dataclass(frozen=True)

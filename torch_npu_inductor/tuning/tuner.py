@@ -15,7 +15,7 @@ from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error, SetupError
 from torch_npu_inductor.files import warn_unwritable
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.results import Source, TuningResult
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner, warn_of_setup
 from torch_npu_inductor.settings import Settings

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import charset_normalizer
 
-from torch_npu_inductor import files, kernel_text
+from torch_npu_inductor import files
 from torch_npu_inductor.errors import Error
+from torch_npu_inductor.native import kernel_text
 from torch_npu_inductor.toolchain.sources import WholeFile
 
 # A name, perhaps in a namespace, and a template's arguments. Nothing else reaches the C++ text.

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from catlass_templates import Problem
-from torch_npu_inductor import sheets
 from torch_npu_inductor.cli.shapes import lists, profiles
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, Row, shape_from_fields
-from torch_npu_inductor.sheets import BadShapes, Table
+from torch_npu_inductor.files import sheets
+from torch_npu_inductor.files.sheets import BadShapes, Table
 from torch_npu_inductor.tuning.store import file_format
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, OF_PROFILES, Coverage
 

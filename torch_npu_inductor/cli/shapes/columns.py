@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torch_npu_inductor.cli.shapes.rows import TRUTHS, some_of
-from torch_npu_inductor.sheets import BadShapes, Table, column_name, whole_number
+from torch_npu_inductor.files.sheets import BadShapes, Table, column_name, whole_number
 
 SIZES = ("m", "n", "k")
 SPELLED_OUT = re.compile(r'\{\s*["}]')  # A problem, as `tune --csv` writes it.

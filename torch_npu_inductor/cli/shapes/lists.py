@@ -14,7 +14,7 @@ from torch_npu_inductor.cli.shapes.rows import (
     shape_from_fields,
     some_of,
 )
-from torch_npu_inductor.sheets import BadShapes, Table, clean, is_comment, may_be_rounded
+from torch_npu_inductor.files.sheets import BadShapes, Table, clean, is_comment, may_be_rounded
 
 _MOST_LINES = 5 * MOST_SHAPES
 _ONLY_AITERS = {"qdtypew", "scaleab", "bpreshuffle", "cunum", "kernelid"}

@@ -11,8 +11,8 @@ from torch_npu_inductor.cli.shapes import profiles, vendor_calls
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import Row, Shape, some_of
 from torch_npu_inductor.cli.shapes.vendor_calls import Reading, Unreadable
+from torch_npu_inductor.files.sheets import BadShapes
 from torch_npu_inductor.ops import Operator, operator_for, operators
-from torch_npu_inductor.sheets import BadShapes
 
 MOST_OPERAND_BYTES = 64 << 30
 MOST_PRODUCTS_LOG2 = 46

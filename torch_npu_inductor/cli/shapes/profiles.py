@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, some_of
-from torch_npu_inductor.sheets import BadShapes, Table, clean, column_name
+from torch_npu_inductor.files.sheets import BadShapes, Table, clean, column_name
 
 MOST_BYTES = 2 << 30
 MOST_LINES = 5_000_000

@@ -7,7 +7,7 @@ from typing import TypeVar
 from catlass_templates import DType, Problem
 from catlass_templates.operands import is_transposed
 from catlass_templates.problem import Format
-from torch_npu_inductor.sheets import BadShapes, whole_number
+from torch_npu_inductor.files.sheets import BadShapes, whole_number
 from torch_npu_inductor.tuning.store import file_format
 
 MOST_SHAPES = 20_000

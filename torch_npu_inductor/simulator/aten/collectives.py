@@ -16,8 +16,8 @@ from torch import Tensor
 
 from torch_npu_inductor.compat import dispatcher, process_groups
 from torch_npu_inductor.simulator import tasks
+from torch_npu_inductor.simulator.aten.npu.quant_operators import on_host, ranges_of
 from torch_npu_inductor.simulator.aten.operators import Arguments, operand_device, snapshot
-from torch_npu_inductor.simulator.aten.quant_operators import on_host, ranges_of
 from torch_npu_inductor.simulator.clock import operator_clock
 from torch_npu_inductor.simulator.operands import find
 from torch_npu_inductor.simulator.runtime import NotSimulated

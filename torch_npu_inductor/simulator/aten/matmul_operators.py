@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_inductor.simulator.aten.npu.quant_operators import VendorCall
 from torch_npu_inductor.simulator.aten.operators import Arguments, HostOperator
-from torch_npu_inductor.simulator.aten.quant_operators import VendorCall
 from torch_npu_inductor.simulator.clock import operator_costs
 from torch_npu_inductor.simulator.operands import Operand
 

@@ -12,11 +12,10 @@ import torch
 
 from torch_npu_inductor.compat import dispatcher
 from torch_npu_inductor.simulator import tasks
-from torch_npu_inductor.simulator.aten import (
+from torch_npu_inductor.simulator.aten import collectives, matmul_operators, special_operators
+from torch_npu_inductor.simulator.aten.npu import (
     attention,
-    collectives,
     grouped_operators,
-    matmul_operators,
     mx_operators,
     norm_operators,
     paged_attention,
@@ -24,7 +23,6 @@ from torch_npu_inductor.simulator.aten import (
     quantisers,
     rotary_operators,
     routing_operators,
-    special_operators,
 )
 from torch_npu_inductor.simulator.aten.operators import HostOperator
 from torch_npu_inductor.simulator.runtime import NotSimulated

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torch_npu_inductor.csv_text import as_csv
-from torch_npu_inductor.outputs import write_output
+from torch_npu_inductor.files.csv_text import as_csv
+from torch_npu_inductor.files.outputs import write_output
 
 Task = dict[str, Any]
 """A row of kernel_details.csv, by column."""

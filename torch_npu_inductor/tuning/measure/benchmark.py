@@ -13,7 +13,7 @@ from catlass_templates import Problem
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.masks import physical_ids
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.results import Backend
 from torch_npu_inductor.runtime.build_failures import KernelWarning, warn_of_errors

@@ -14,7 +14,7 @@ import msgspec
 
 from catlass_templates import Problem
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.outputs import TUNING_FILE_MARK as _MARK
+from torch_npu_inductor.files.outputs import TUNING_FILE_MARK as _MARK
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, ranked
 from torch_npu_inductor.tuning.store import HARD_KEYS, Entry, Platform, kernel_names, old_formats
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import filelock
 
-from torch_npu_inductor import header_lists, library_cache, private_folders, processes
 from torch_npu_inductor.errors import Error, SetupError
-from torch_npu_inductor.processes import Command
+from torch_npu_inductor.native import header_lists, library_cache, private_folders, processes
+from torch_npu_inductor.native.processes import Command
 
 DEFAULT_TIMEOUT_S = 1800.0
 _VERSION_TIMEOUT_S = 60

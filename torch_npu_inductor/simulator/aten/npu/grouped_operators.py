@@ -14,8 +14,7 @@ import torch_npu
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from torch_npu_inductor.simulator import runtime, tasks
-from torch_npu_inductor.simulator.aten.operators import snapshot
-from torch_npu_inductor.simulator.aten.quant_operators import (
+from torch_npu_inductor.simulator.aten.npu.quant_operators import (
     INNER_LIMIT,
     Forbidden,
     VendorCall,
@@ -25,6 +24,7 @@ from torch_npu_inductor.simulator.aten.quant_operators import (
     on_host,
     vendor_kernel,
 )
+from torch_npu_inductor.simulator.aten.operators import snapshot
 from torch_npu_inductor.simulator.clock import matmul_model, operator_clock, operator_costs
 from torch_npu_inductor.simulator.clock.operator_clock import Ranges
 from torch_npu_inductor.simulator.operands import Operand

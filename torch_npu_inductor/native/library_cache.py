@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from torch_npu_inductor import private_folders
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.files import warn_unwritable
-from torch_npu_inductor.private_folders import NotPrivate
+from torch_npu_inductor.native import private_folders
+from torch_npu_inductor.native.private_folders import NotPrivate
 
 Result = TypeVar("Result")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

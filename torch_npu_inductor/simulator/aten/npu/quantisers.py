@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64, uint8
 
-from torch_npu_inductor.simulator.aten.operators import Arguments
-from torch_npu_inductor.simulator.aten.quant_operators import (
+from torch_npu_inductor.simulator.aten.npu.quant_operators import (
     FLOATS,
     VendorCall,
     quantised_rows,
     vendor_kernels,
 )
+from torch_npu_inductor.simulator.aten.operators import Arguments
 
 # By their numbers in c10::ScalarType, where qint8, quint8 and qint32 are 12 to 14.
 _QUANTISED = {0: uint8, 1: int8, 3: int32, 12: int8, 13: uint8, 14: int32}

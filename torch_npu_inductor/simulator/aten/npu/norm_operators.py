@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
+from torch_npu_inductor.simulator.aten.npu.quant_operators import VendorCall, vendor_kernel
 from torch_npu_inductor.simulator.aten.operators import Arguments
-from torch_npu_inductor.simulator.aten.quant_operators import VendorCall, vendor_kernel
 
 _MOST_AXES = 8
 

@@ -13,13 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from torch_npu_inductor import installation
-from torch_npu_inductor.cli.doctor import findings, print_findings
+from torch_npu_inductor.cli.health.doctor import findings, print_findings
 from torch_npu_inductor.cli.options import AsJson, ChipName, open_device
 from torch_npu_inductor.cli.tables import microseconds, progress, wide_console
-from torch_npu_inductor.outputs import check_outputs, is_stream, write_output
+from torch_npu_inductor.files.outputs import check_outputs, is_stream, write_output
 
 if TYPE_CHECKING:
-    from torch_npu_inductor.cli.selftest_run import Verdict
+    from torch_npu_inductor.cli.health.selftest_run import Verdict
 
 Output = Annotated[
     Path, typer.Option("-o", "--output", metavar="REPORT", help="Where to write the report.")
@@ -70,7 +70,7 @@ def _try_kernels(report: dict[str, Any], output: Path) -> "list[Verdict]":
     """The report is written after each, so that an interrupted run leaves one too."""
     manager = open_device(None)
     from torch_npu_inductor import toolchain
-    from torch_npu_inductor.cli import selftest_cases, selftest_run
+    from torch_npu_inductor.cli.health import selftest_cases, selftest_run
 
     report.update(chip=manager.name, simulated=manager.simulated)
     report.update(runtime=toolchain.runtime_version(), toolchain=toolchain.identity())

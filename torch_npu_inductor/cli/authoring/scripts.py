@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from catlass_templates import Chip
-from torch_npu_inductor.cli.workbench import simulated_chip
+from torch_npu_inductor.cli.authoring.workbench import simulated_chip
 from torch_npu_inductor.errors import BadSetting, Error
 
 if TYPE_CHECKING:

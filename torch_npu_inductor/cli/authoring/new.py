@@ -9,7 +9,7 @@ import typer
 
 from catlass_templates.registry import BUILT_IN
 from torch_npu_inductor import installation
-from torch_npu_inductor.cli.workbench import TEMPLATE_FILE
+from torch_npu_inductor.cli.authoring.workbench import TEMPLATE_FILE
 from torch_npu_inductor.errors import BadSetting
 
 

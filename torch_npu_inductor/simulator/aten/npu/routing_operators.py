@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int8, int32, int64
 
-from torch_npu_inductor.simulator.aten.operators import Arguments
-from torch_npu_inductor.simulator.aten.quant_operators import (
+from torch_npu_inductor.simulator.aten.npu.quant_operators import (
     FLOATS,
     VendorCall,
     quantised_rows,
     vendor_kernels,
 )
+from torch_npu_inductor.simulator.aten.operators import Arguments
 
 _MOST_EXPERTS = 2048
 _UNQUANTISED, _DYNAMIC_INT8 = -1, 1

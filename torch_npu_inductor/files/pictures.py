@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch_npu_inductor.errors import BadSetting
-from torch_npu_inductor.outputs import check_outputs, write_output
+from torch_npu_inductor.files.outputs import check_outputs, write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

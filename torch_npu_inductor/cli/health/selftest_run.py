@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 from torch_npu_inductor import toolchain
-from torch_npu_inductor.cli.selftest_cases import Case
+from torch_npu_inductor.cli.health.selftest_cases import Case
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
-from torch_npu_inductor.native_build import CompileError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.runtime.build_failures import KernelWarning
 from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice

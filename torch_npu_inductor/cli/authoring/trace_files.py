@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch_npu_inductor.cli.trace_profile import PIPES, Profile
-from torch_npu_inductor.outputs import check_outputs, write_output
-from torch_npu_inductor.pictures import drawing
+from torch_npu_inductor.cli.authoring.trace_profile import PIPES, Profile
+from torch_npu_inductor.files.outputs import check_outputs, write_output
+from torch_npu_inductor.files.pictures import drawing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64, uint8
 
 from torch_npu_inductor.simulator import runtime, tasks
-from torch_npu_inductor.simulator.aten.operators import Arguments, snapshot
-from torch_npu_inductor.simulator.aten.quant_operators import (
+from torch_npu_inductor.simulator.aten.npu.quant_operators import (
     VendorCall,
     on_host,
     ranges_of,
     vendor_kernels,
 )
+from torch_npu_inductor.simulator.aten.operators import Arguments, snapshot
 from torch_npu_inductor.simulator.clock import attention_model, operator_clock
 
 _LAYOUTS = ("TND", "BSH", "BSND", "BNSD")

@@ -5,7 +5,8 @@ import hashlib
 from collections.abc import Sequence
 
 from catlass_templates import Architecture, Chip
-from torch_npu_inductor import installation, kernel_text, native_build
+from torch_npu_inductor import installation
+from torch_npu_inductor.native import builder, kernel_text
 from torch_npu_inductor.simulator import ascendc, ascendc_syntax, runtime
 from torch_npu_inductor.simulator.clock import fitted, matmul_model
 from torch_npu_inductor.toolchain.sources import Source, WholeFile
@@ -19,7 +20,7 @@ class HostCompiler:
         return chip.name == runtime.chip().name
 
     def compiler(self) -> str:
-        return native_build.host_compiler()
+        return builder.host_compiler()
 
     def identity(self) -> str:
         return f"simulator {_simulator_digest()[:16]}"
@@ -35,7 +36,7 @@ class HostCompiler:
 
     def recipes(
         self, source: Source, arch: Architecture, flags: Sequence[str], inputs: Sequence[str]
-    ) -> list[native_build.Recipe]:
+    ) -> list[builder.Recipe]:
         flags, text = [*flags, _acl_headers()], source.text
         if isinstance(source, WholeFile):
             # Only the file's own host code makes these launches, and nothing calls that.
@@ -54,4 +55,4 @@ def _acl_headers() -> str:
 
 @functools.cache
 def _simulator_digest() -> str:
-    return native_build.digest_sources([installation.CSRC / "simulator"])
+    return builder.digest_sources([installation.CSRC / "simulator"])

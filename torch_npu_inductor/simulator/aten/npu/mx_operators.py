@@ -14,9 +14,9 @@ from torch import Tensor, bfloat16, float16, float32, int64, uint8
 from catlass_templates.chips import ASCEND_950
 from catlass_templates.tiling import ceil_div
 from torch_npu_inductor.simulator import runtime, tasks
-from torch_npu_inductor.simulator.aten import grouped_operators, quant_operators
+from torch_npu_inductor.simulator.aten.npu import grouped_operators, quant_operators
+from torch_npu_inductor.simulator.aten.npu.quant_operators import VendorCall, is_transposed, on_host
 from torch_npu_inductor.simulator.aten.operators import Arguments, snapshot
-from torch_npu_inductor.simulator.aten.quant_operators import VendorCall, is_transposed, on_host
 from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
 from torch_npu_inductor.simulator.operands import Operand
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator.aten.npu.quant_operators import FLOATS, VendorCall, vendor_kernels
 from torch_npu_inductor.simulator.aten.operators import Arguments
-from torch_npu_inductor.simulator.aten.quant_operators import FLOATS, VendorCall, vendor_kernels
 
 _MODES = ("half", "interleave")
 _HEAD_SIZE_LIMIT = 896

@@ -12,12 +12,16 @@ import typer
 from catlass_templates import Chip, KernelConfig, Problem, Template, templates
 from catlass_templates.errors import BadTemplate
 from catlass_templates.operands import why_not_operands
-from torch_npu_inductor.cli import trace_files
+from torch_npu_inductor.cli.authoring import trace_files
+from torch_npu_inductor.cli.authoring.scripts import ScriptRun, is_script
+from torch_npu_inductor.cli.authoring.trace_profile import PIPES, Profile
+from torch_npu_inductor.cli.authoring.workbench import (
+    load_template,
+    simulate_launch,
+    simulated_chip,
+)
 from torch_npu_inductor.cli.options import AsJson, ChipName
-from torch_npu_inductor.cli.scripts import ScriptRun, is_script
 from torch_npu_inductor.cli.shapes import problem_from_fields
-from torch_npu_inductor.cli.trace_profile import PIPES, Profile
-from torch_npu_inductor.cli.workbench import load_template, simulate_launch, simulated_chip
 from torch_npu_inductor.errors import BadSetting
 
 if TYPE_CHECKING:

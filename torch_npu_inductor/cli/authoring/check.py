@@ -17,10 +17,14 @@ from catlass_templates.errors import BadTemplate
 from catlass_templates.operands import is_transposed
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor import installation
+from torch_npu_inductor.cli.authoring.scripts import check_script, is_script
+from torch_npu_inductor.cli.authoring.workbench import (
+    load_template,
+    simulate_launch,
+    simulated_chip,
+)
 from torch_npu_inductor.cli.options import AsJson, ChipName
-from torch_npu_inductor.cli.scripts import check_script, is_script
 from torch_npu_inductor.cli.tables import progress
-from torch_npu_inductor.cli.workbench import load_template, simulate_launch, simulated_chip
 
 if TYPE_CHECKING:
     from torch_npu_inductor.simulator.ascendc import Finding

@@ -12,10 +12,11 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from torch_npu_inductor import installation, library_cache, private_folders
+from torch_npu_inductor import installation
 from torch_npu_inductor.cli.options import AsJson
 from torch_npu_inductor.cli.tables import wide_console
 from torch_npu_inductor.errors import Error, SetupError, own_error
+from torch_npu_inductor.native import library_cache, private_folders
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -123,10 +124,11 @@ def _mask() -> Check:
 
 
 def _compiler() -> str:
-    from torch_npu_inductor import native_build, toolchain
+    from torch_npu_inductor import toolchain
+    from torch_npu_inductor.native import builder
 
     compiler = str(toolchain.compiler())
-    return f"{compiler}: {native_build.compiler_version(compiler).splitlines()[0]}"
+    return f"{compiler}: {builder.compiler_version(compiler).splitlines()[0]}"
 
 
 def _headers() -> str:

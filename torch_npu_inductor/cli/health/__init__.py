@@ -1,0 +1,1 @@
+"""The commands that examine a machine: `doctor` and `selftest`."""

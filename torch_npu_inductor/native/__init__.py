@@ -1,0 +1,1 @@
+"""Builds C++ into shared libraries, and keeps those. It imports no torch."""

@@ -1,0 +1,1 @@
+"""The operators that torch_npu has beyond ATen's."""
