@@ -16,8 +16,8 @@ from bench_kernels import bytes_per_us, in_a_model, times_us
 from vendor_times import CHIPS, table
 
 from catlass_templates import Chip, DType, Problem, Strides, chip_named
-from catlass_templates.families.quant_grouped import QUANT_MATMUL, dense_problem
 from catlass_templates.problem import Format
+from catlass_templates.usual_problems import QUANT_MATMUL, dense_problem
 from torch_npu_inductor import installation
 
 TARGET = 0.80

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from catlass_templates import Chip, DType, Problem
-from catlass_templates.families.quant_grouped import (
+from catlass_templates.grouped_sizes import typical_group_sizes
+from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
     GROUPED_MM,
     QUANT_MATMUL,
     dense_problem,
 )
-from catlass_templates.grouped_sizes import typical_group_sizes
 
 CHIPS = ("Ascend910B1", "Ascend950PR_9599")
 CANDIDATES = 3

@@ -8,7 +8,7 @@ from model_matmuls import FOR_FITTING, sample, with_epilogues
 from sweeps import Timer, add_options, for_each_chip
 
 from catlass_templates.cost import fit as cost_model_fit
-from catlass_templates.cost.model import rates_of, tiling_of, times_us
+from catlass_templates.cost.model import rates_of, times_us
 from catlass_templates.cost.work import count
 
 FUSED_SHARE = 1 / 9
@@ -31,7 +31,7 @@ def measure(options):
             chosen = [*sweep.configs[:half], *rest[:: len(rest) // half + 1]]
             times = sweep.contenders({config: floors[config] for config in chosen})
         best = min(times.values())
-        measured[problem] = {tiling_of(c): time for c, time in times.items() if time < 2 * best}
+        measured[problem] = {c: time for c, time in times.items() if time < 2 * best}
     return timer.chip, timer.unit, measured
 
 

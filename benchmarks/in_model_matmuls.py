@@ -17,8 +17,8 @@ os.environ["NPU_INDUCTOR_SIM_CHIP"] = CHIP  # Before torch is imported.
 os.environ["NPU_INDUCTOR_SIMULATOR"] = "on"
 
 from catlass_templates import DType, Problem, candidates  # noqa: E402
-from catlass_templates.families.quant_grouped import QUANT_MATMUL, dense_problem  # noqa: E402
 from catlass_templates.problem import Format  # noqa: E402
+from catlass_templates.usual_problems import QUANT_MATMUL, dense_problem  # noqa: E402
 from torch_npu_inductor.device import DeviceManager  # noqa: E402
 from torch_npu_inductor.ops import operator_for  # noqa: E402
 from torch_npu_inductor.simulator import control, runtime  # noqa: E402

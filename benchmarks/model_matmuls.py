@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from catlass_templates import DType, Problem, Strides
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.families.quant_grouped import GROUPED_MM, QUANT_MATMUL, dense_problem
 from catlass_templates.problem import Extra
+from catlass_templates.usual_problems import GROUPED_MM, QUANT_MATMUL, dense_problem
 
 # Of m·n·k, since the simulator's work grows with it. Llama-3-8B's largest layer is just under the
 # first at 512 tokens, and under the second at 2,048.

@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import median
 
 from catlass_templates import DType, candidates
-from catlass_templates.cost.model import tiling_of
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, PUBLISHED
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
@@ -129,7 +128,7 @@ class Sweep:
         return times
 
     def floors_us(self):
-        return {c: floor_us(tiling_of(c), self.problem, self.chip) for c in self.configs}
+        return {c: floor_us(c, self.problem, self.chip) for c in self.configs}
 
 
 def floor_us(tiling, problem, chip):

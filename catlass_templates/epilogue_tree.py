@@ -4,28 +4,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from catlass_templates.errors import BadTemplate
+from catlass_templates.graph.operations import OPERATIONS
 
 MOST_EXTRAS = 4
 MOST_OPERATIONS = 12
 MOST_OUTPUTS = 4
 MOST_PRODUCTS = 2
 
-LEAVES = ("product", "extra", "constant")
-UNARY = ("cast", "neg", "abs", "exp", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
-BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
-_ARITY = {op: arity for arity, ops in enumerate((LEAVES, UNARY, BINARY)) for op in ops}
+_ARITY = dict.fromkeys(("product", "half", "extra", "constant"), 0)
+_ARITY |= {name: operation.arity for name, operation in OPERATIONS.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """`op` applied to `args`, in float32. Equal subtrees are one value, computed once.
 
-    "product" is `alpha * a @ b + beta * bias`, rounded to the operands' dtype as it would be if
-    it were stored. `value` is the index of an "extra" in `Problem.extras`, the number of a
-    "constant", or the name of the dtype through which a "cast" rounds. The root is rounded to the
-    output's dtype. NaN and infinities behave as in torch.
-
-    A "product" with a `value` is that of a further weight, counted from 0.
+    "product" is the result of a matmul, rounded as it would be if it were stored, and a "half" is
+    one of the halves of its columns. `value` says which of those it is, or which input an "extra"
+    is. It is also the number of a "constant", and the name of the dtype through which a "cast"
+    rounds. NaN and infinities behave as in torch.
     """
 
     op: str
@@ -41,18 +38,16 @@ class Node:
                 f"Its operations are {', '.join(_ARITY)}."
             )
 
+    @property
+    def number(self) -> int:
+        return int(self.value or 0)
+
+    @property
+    def is_product(self) -> bool:
+        return self.op in ("product", "half")
+
     def walk(self) -> list["Node"]:
-        """Each distinct node once, after its arguments."""
-        seen: dict[Node, None] = {}
-
-        def visit(node: Node) -> None:
-            if node not in seen:
-                for argument in node.args:
-                    visit(argument)
-                seen[node] = None
-
-        visit(self)
-        return list(seen)
+        return walk([self])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and self._key() == other._key()
@@ -72,17 +67,23 @@ class Node:
 
 
 PRODUCT = Node("product")
+HALVES = Node("half", value=0), Node("half", value=1)
 
 
-def product(index: int) -> Node:
-    """The product with a problem's weight number `index`, where `b` is number 0."""
-    return Node("product", value=index - 1) if index else PRODUCT
-
-
-def product_index(node: Node) -> int:
-    return 0 if node.value is None else int(node.value) + 1
+def product(number: int) -> Node:
+    return Node("product", value=number or None)
 
 
 def walk(roots: Iterable[Node]) -> list[Node]:
     """Each distinct node of a graph once, after its arguments."""
-    return list(dict.fromkeys(node for root in roots for node in root.walk()))
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            for argument in node.args:
+                visit(argument)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)

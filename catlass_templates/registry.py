@@ -2,25 +2,16 @@
 
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.errors import BadTemplate
-from catlass_templates.families.dense_space import MatmulTemplate
-from catlass_templates.families.fused import FusedTemplate
-from catlass_templates.families.mx import MxTemplate
-from catlass_templates.families.quant_grouped_space import QuantGroupedTemplate
-from catlass_templates.families.wide import WideTemplate
+from catlass_templates.gemm.template import MatmulTemplate
+from catlass_templates.graph.fusion import first_matmul
 from catlass_templates.operands import why_not_operands
-from catlass_templates.problem import Problem
 from catlass_templates.template import KernelConfig, Template
 
-BUILT_IN: tuple[Template, ...] = (
-    MatmulTemplate(),  # Keep it first.
-    FusedTemplate(),
-    QuantGroupedTemplate(),
-    WideTemplate(),
-    MxTemplate(),
-)
+BUILT_IN: tuple[Template, ...] = (MatmulTemplate(),)
 _registered: dict[str, Template] = {}
 _exclusive: set[str] = set()
 
@@ -73,7 +64,7 @@ def unregister(template: Template | str) -> None:
 
 
 def templates() -> tuple[Template, ...]:
-    """The built-in templates, then the registered ones."""
+    """The built-in template, then the registered ones."""
     return (*BUILT_IN, *_registered.values())
 
 
@@ -81,12 +72,12 @@ def is_exclusive(template: Template) -> bool:
     return template.name in _exclusive
 
 
-def candidates(problem: Problem, chip: Chip) -> Candidates:
-    """The configs of all templates. They take turns, so that each one's best is near the front."""
+def candidates(problem: Any, chip: Chip) -> Candidates:
+    """All templates' configs for a `Problem` or a `Fusion`, with each one's best near the front."""
     refused, queues, names = [], [], set()
     asked = [template for template in templates() if template.takes(problem)]
     # Every launch checks the operands before it asks the kernel.
-    if reason := why_not_operands(problem):
+    if reason := why_not_operands(first_matmul(problem)):
         return Candidates([], [(template.name, reason) for template in asked])
     for template in asked:
         queue = []

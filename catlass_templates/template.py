@@ -58,7 +58,7 @@ class KernelConfig(ABC):
     def source(self, problem: Problem, chip: Chip) -> KernelSource:
         """The source for the problem's dtype. It must compute other sizes, or refuse them."""
 
-    def predicted_us(self, problem: Problem, chip: Chip) -> float | None:
+    def predicted_us(self, problem: Any, chip: Chip) -> float | None:
         """The time that a cost model expects with a cold L2, if there is one for this kernel."""
         return None
 
@@ -76,9 +76,9 @@ class Template(ABC):
 
     name: str
 
-    def takes(self, problem: Problem) -> bool:
-        """Whether it is asked for configs at all. Override it to offer epilogues, say."""
-        return problem.is_plain
+    def takes(self, problem: object) -> bool:
+        """Whether it is asked for configs at all. Override it to be given a `Fusion` too, say."""
+        return isinstance(problem, Problem) and problem.is_plain
 
     @abstractmethod
     def configs(self, problem: Problem, chip: Chip) -> Iterable[KernelConfig]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FRACTAL = 16
+MX_PAIR_DEPTH = 64  # Each 32 elements along k share a scale, and strides count the scales in pairs.
 MX_SCALE_DEPTH = 1024  # Of k, whose scales one load takes.
 
 
@@ -44,6 +45,16 @@ class Tiling:
     """Tiles of `b` that only one core reads come straight from HBM, past the L2."""
     carry: bool = False
     """The slots hold only a tile's last steps, and the core's next tile starts with those."""
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether some sums are taken in parts, each over a range of k."""
+        return self.splits > 1 or self.stream
+
+
+def tile_step(itemsize: int) -> int:
+    """What a tile's sides are multiples of."""
+    return 2 * FRACTAL if itemsize == 1 else FRACTAL
 
 
 def ceil_div(size: int, part: int) -> int:

@@ -37,7 +37,7 @@ _FORBIDDEN = {
     CursorKind.CXX_TYPEID_EXPR: "run-time type information",
     CursorKind.LAMBDA_EXPR: "a lambda, which needs a qualifier of its own",
 }
-_ENTRY_POINTS = ("abi", "why_not", "uses_workspace", "workspace", "launch", "prepare")
+_ENTRY_POINTS = ("abi", "why_not", "workspace", "launch", "prepare")
 
 
 def one_file(sources):

@@ -8,16 +8,12 @@ from kernel_harness import launch_cleanly
 from quant_grouped_cases import in_fractals, integers, on_npu, spans
 from torch.nn import functional
 
-from catlass_templates import DType, Problem, Strides, products
-from catlass_templates.epilogue_tree import PRODUCT, Node, product, product_index
-from catlass_templates.families.fused import FusedConfig
-from catlass_templates.families.quant_grouped import (
-    GROUPED_MATMUL,
-    QUANT_MATMUL,
-    QuantGroupedConfig,
-    dense_problem,
-)
-from catlass_templates.problem import Extra, Format, Output, Role
+from catlass_templates import DType, Problem, Strides
+from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
+from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.problem import Format, Role
+from catlass_templates.usual_problems import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
+from torch_npu_inductor.ops import Tensors
 
 BF16 = DType.BFLOAT16
 ROW = Strides(0, 0, 1)
@@ -40,35 +36,33 @@ def matmul(m, n, k, dtype=BF16, layout="NT", bias=None, groups=0, in_nz=False):
     )
 
 
-def ending_in(problem, roots, inputs=(), n=None, dtypes=None):
-    n, dtypes = n or problem.n, dtypes or [problem.rounds_products_to] * len(roots)
-    outputs = [Output(*each, n, Strides(0, n, 1)) for each in zip(roots, dtypes, strict=True)]
-    return products.with_epilogue(problem, outputs, inputs)
+def side_by_side(*matmuls):
+    return Fusion.side_by_side(matmuls)
+
+
+def ending_in(matmuls, roots, inputs=(), n=None, dtypes=None):
+    n, dtypes = n or matmuls[0].n, dtypes or [matmuls[0].product_dtype] * len(roots)
+    stores = (Store(*each, Strides(0, n, 1)) for each in zip(roots, dtypes, strict=True))
+    return Fusion(tuple(matmuls), tuple(stores), tuple(inputs))
 
 
 def gated(gate, up=None, activation="silu", saves=False):
     """With no `up`, the halves of one weight."""
-    root = Node("mul", (Node(activation, (PRODUCT,)), product(1)))
-    roots = [root, PRODUCT, product(1)] if saves else [root]
-    if up is None:
-        return ending_in(gate, roots, n=gate.n // 2)
-    return ending_in(products.with_weights(gate, up), roots)
+    sides = (PRODUCT, product(1)) if up else HALVES
+    root = Node("mul", (Node(activation, sides[:1]), sides[1]))
+    roots = [root, *sides] if saves else [root]
+    return ending_in([gate, up], roots) if up else ending_in([gate], roots, n=gate.n // 2)
 
 
 def with_residual(problem, dtype=None):
     root = Node("add", (PRODUCT, Node("extra", value=0)))
-    residual = Extra(BF16, Strides(0, problem.n, 1))
-    return ending_in(problem, [root], [residual], dtypes=dtype and [dtype])
+    residual = Input(BF16, Strides(0, problem.n, 1))
+    return ending_in([problem], [root], [residual], dtypes=dtype and [dtype])
 
 
 def quantising(problem, dtype=BF16):
-    return products.quantising(problem, dtype, Strides(0, problem.k, 1))
-
-
-def config_of(tiling, problem):
-    if problem.op in (QUANT_MATMUL, GROUPED_MATMUL):
-        return QuantGroupedConfig.of(tiling, problem)
-    return FusedConfig(tiling)
+    fusion = Fusion.of(problem)
+    return replace(fusion, prologue=Quantise(dtype, Strides(0, fusion.matmuls[0].k, 1)))
 
 
 def of_torch(dtype):
@@ -87,22 +81,21 @@ def quantised(x, chip):
 class FormCase:
     """Small integers and powers of two, so that every product is exact before it is rounded."""
 
-    problem: Problem
+    problem: Problem | Fusion
     sizes: tuple = ()  # Of the groups.
 
     def __post_init__(self):
-        p, self.seed = self.problem, 0
-        self.a = self.values(p.a_dtype or p.dtype, p.m, p.k, strides=p.a)
-        if p.a_dtype:
+        self.fusion, self.seed = Fusion.of(self.problem), 0
+        fusion, p, rows = self.fusion, self.fusion.matmuls[0], self.fusion.prologue
+        self.a = self.values((rows or p).dtype, p.m, p.k, strides=rows.strides if rows else p.a)
+        if rows:
             self.a *= integers(p.m, p.k, bound=40)
-        self.weights, self.extras = [self.weight(0)], []
-        for extra in p.extras:
-            if extra.role is Role.WEIGHT:
-                self.weights.append(self.weight(len(self.weights)))
-            self.extras.append(self.weights[-1].get(extra.role, self.other(extra)))
+        self.tokens = 2.0 ** self.values(DType.FLOAT32, p.m) if p.extra(Role.TOKEN_SCALE) else None
+        self.weights = list(map(self.weight, fusion.matmuls))
+        self.inputs = [self.values(x.dtype, p.m, fusion.widths[0]) for x in fusion.inputs]
         self.frames = [
-            torch.full((p.m + 2, out.n + 5), math.nan).to(of_torch(out.dtype)).npu()
-            for out in p.outputs
+            torch.full((p.m + 2, fusion.shape_of(x)[1] + 5), math.nan).to(of_torch(x.dtype)).npu()
+            for x in fusion.stores
         ]
 
     def values(self, dtype, *shape, strides=ROW):
@@ -110,21 +103,12 @@ class FormCase:
         values = integers(*shape, bound=4, seed=self.seed).to(of_torch(dtype))
         return values if strides.column == 1 else values.mT.contiguous().mT
 
-    def weight(self, index):
-        p, weight = self.problem, self.problem.weights[index]
-        groups = (p.batch,) if p.grouped_along else ()
-        bias = weight.bias and self.values(weight.bias.dtype, *groups, weight.n)
-        scale = weight.scale and 2.0 ** (self.values(weight.scale.dtype, *groups, weight.n) - 5)
-        b = self.values(p.dtype, *groups, p.k, weight.n, strides=weight.strides)
+    def weight(self, p):
+        groups, scale = (p.batch,) if p.grouped_along else (), p.extra(Role.SCALE)
+        bias = p.bias and self.values(p.bias_dtype or p.dtype, *groups, p.n)
+        scale = scale and 2.0 ** (self.values(scale.dtype, *groups, p.n) - 5)
+        b = self.values(p.dtype, *groups, p.k, p.n, strides=p.b)
         return {Role.WEIGHT: b, Role.BIAS: bias, Role.SCALE: scale}
-
-    def other(self, extra):
-        p = self.problem
-        if extra.role is Role.GROUP_LIST:
-            return torch.tensor(self.sizes)
-        if extra.role is Role.TOKEN_SCALE:
-            return 2.0 ** self.values(extra.dtype, p.m)
-        return self.values(extra.dtype, p.m, p.outputs[0].n) if extra.role is Role.INPUT else None
 
     @property
     def arguments(self):
@@ -134,16 +118,22 @@ class FormCase:
                 return tensor
             return in_fractals(tensor) if tensor.stride(-1) == 1 else in_fractals(tensor.mT).mT
 
-        p, first = self.problem, self.weights[0]
-        extras = [placed(x, extra.format) for x, extra in zip(self.extras, p.extras, strict=True)]
-        out, *outputs = (frame[1:-1, 2:-3] for frame in self.frames)
-        a, bias = on_npu(self.a, first[Role.BIAS])
-        return out, a, placed(first[Role.WEIGHT], p.b_format), bias, 1.0, 1.0, (*extras, *outputs)
+        shared = {Role.A: self.a, Role.TOKEN_SCALE: self.tokens}
+        shared[Role.GROUP_LIST] = torch.tensor(self.sizes)
+        operands = [
+            {
+                role: placed(x, p.b_format if role is Role.WEIGHT else Format.ND)
+                for role, x in (weight | shared).items()
+            }
+            for p, weight in zip(self.fusion.matmuls, self.weights, strict=True)
+        ]
+        outputs = [frame[1:-1, 2:-3] for frame in self.frames]
+        in_order = self.fusion.in_order(operands, on_npu(*self.inputs), outputs)
+        return Tensors.of(self.fusion, in_order).for_kernel(self.fusion)
 
     def products(self, chip):
-        p = self.problem
-        roles = {extra.role: x for extra, x in zip(p.extras, self.extras, strict=True)}
-        a, tokens = quantised(self.a, chip) if p.a_dtype else (self.a, roles.get(Role.TOKEN_SCALE))
+        p = self.fusion.matmuls[0]
+        a, tokens = quantised(self.a, chip) if self.fusion.prologue else (self.a, self.tokens)
 
         def finished(rows, b, bias, scale):
             value = a[rows].double() @ b.double()
@@ -151,7 +141,7 @@ class FormCase:
                 value, bias = value + bias, None
             if scale is not None and p.out_dtype is not DType.INT32:
                 value = value.float() * scale * (1 if tokens is None else tokens[rows, None])
-            return (value if bias is None else value + bias).to(of_torch(p.rounds_products_to))
+            return (value if bias is None else value + bias).to(of_torch(p.product_dtype))
 
         def whole(weight):
             if not p.grouped_along:
@@ -163,17 +153,16 @@ class FormCase:
             return torch.cat(parts)
 
         found = [whole(weight) for weight in self.weights]
-        return found[0].chunk(2, -1) if p.merged else found
+        return found[0].chunk(2, -1) if len(self.fusion.products) > len(found) else found
 
     def expected(self, node, found):
-        if node.op == "product":
-            return found[product_index(node)].double()
+        if node.is_product:
+            return found[node.number].double()
         if node.op == "extra":
-            return self.extras[node.value][: len(found[0])].double()
+            return self.inputs[node.value][: len(found[0])].double()
         return FUNCTIONS[node.op](*(self.expected(each, found) for each in node.args))
 
-    def source(self, tiling, chip):
-        config = config_of(tiling, self.problem)
+    def source(self, config, chip):
         assert config.why_not(self.problem, chip) is None
         self.chip = chip
         return config.source(self.problem, chip)
@@ -181,10 +170,10 @@ class FormCase:
     def assert_exact(self):
         """Products to the bit, and the rest but for one rounding. Nothing else is written."""
         found = self.products(self.chip)
-        for output, frame in zip(self.problem.outputs, self.frames, strict=True):
-            exact, frame = self.expected(output.root, found), frame.cpu()
+        for output, frame in zip(self.fusion.stores, self.frames, strict=True):
+            exact, frame = self.expected(output.node, found), frame.cpu()
             written, blank = frame[1 : 1 + len(exact), 2:-3], frame[:1, :1].clone()
-            rtol, atol = (0.51 * torch.finfo(frame.dtype).eps, 2e-4) if output.root.args else (0, 0)
+            rtol, atol = (0.51 * torch.finfo(frame.dtype).eps, 2e-4) if output.node.args else (0, 0)
             torch.testing.assert_close(written.double(), exact, rtol=rtol, atol=atol)
             written.copy_(blank)
             torch.testing.assert_close(frame, blank.expand_as(frame), equal_nan=True)

@@ -7,14 +7,18 @@ import torch
 from kernel_harness import Case, Stored, launch_cleanly
 
 from catlass_templates import Strides
-from catlass_templates.epilogue_steps import FIRST_CONSTANT, out_dtype
-from catlass_templates.epilogue_tree import Node
-from catlass_templates.families.fused import FusedConfig
-from catlass_templates.problem import Extra
+from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.gemm.steps import FIRST_CONSTANT
+from catlass_templates.graph.fusion import Fusion, Input, Store
+from catlass_templates.graph.operations import OPERATIONS
 from torch_npu_inductor.ops import epilogues
 
+UNARY, BINARY = (
+    tuple(name for name, operation in OPERATIONS.items() if operation.arity == arity)
+    for arity in (1, 2)
+)
 PICK = FIRST_CONSTANT - 1  # Its top byte only raises a limit on cores beyond any chip's.
-DRIVER = re.compile(r"Driver<(\d+), (\d+),(.*)>>;", re.DOTALL)
+DRIVER = re.compile(r"Driver<(\d+), (\d+),(.*)>>>;", re.DOTALL)
 IF_PICKED = f"""\
 #define OUTLINED __attribute__((noinline))
 template <uint32_t kIndex, class... Steps>
@@ -45,29 +49,37 @@ def cast(node, dtype):
 
 def fused(problem, tree, *extras, out_dtype=None):
     """Each of `extras` is a dtype and strides."""
-    extras = tuple(Extra(dtype, Strides(*strides)) for dtype, strides in extras)
-    return replace(problem, epilogue=tree, extras=extras, out_dtype=out_dtype)
+    inputs = tuple(Input(dtype, Strides(*strides)) for dtype, strides in extras)
+    return Fusion((problem,), (Store(tree, out_dtype or problem.dtype, problem.out),), inputs)
 
 
-def source_of(matmul, problem, chip, among=()):
+def with_tree(fusion, tree):
+    return replace(fusion, stores=(replace(fusion.stores[0], node=tree),))
+
+
+def source_of(config, problem, chip, among=()):
     """To save compiles, the binary holds the steps of all trees `among`, and a parameter picks."""
-    config = FusedConfig(matmul)
     assert config.why_not(problem, chip) is None
     source = config.source(problem, chip)
     if not among:
         return source
-    found = [DRIVER.search(config.source(replace(problem, epilogue=t), chip).text) for t in among]
+    found = [DRIVER.search(config.source(with_tree(problem, t), chip).text) for t in among]
     areas, staging = (max(int(match[group]) for match in found) for group in (1, 2))
     steps = ", ".join(f"IfPicked<{index}, {match[3]}>" for index, match in enumerate(found))
-    text = DRIVER.sub(f"Driver<{areas}, {staging}, {steps}>>;", source.text)
+    text = DRIVER.sub(f"Driver<{areas}, {staging}, {steps}>>>;", source.text)
     parameters = list(source.parameters)
-    parameters[PICK] |= among.index(problem.epilogue) << 24
+    parameters[PICK] |= among.index(problem.stores[0].node) << 24
     return replace(source, text=text.replace("using Kernel", IF_PICKED), parameters=parameters)
 
 
 @dataclass
 class FusedCase(Case):
     def __post_init__(self):
+        self.fusion, (self.problem,), (self.store,) = (
+            self.problem,
+            self.problem.matmuls,
+            self.problem.stores,
+        )
         super().__post_init__()
         shape, generator = self.out.cpu.shape, torch.Generator().manual_seed(1)
 
@@ -75,8 +87,8 @@ class FusedCase(Case):
             dtype = getattr(torch, dtype.value)
             return Stored(shape, strides[-len(shape) :], dtype, self.offset, generator)
 
-        self.extras = [stored(*extra[:2], generator) for extra in self.problem.extras]
-        self.out = stored(out_dtype(self.problem), self.problem.out, None)
+        self.extras = [stored(x.dtype, x.strides, generator) for x in self.fusion.inputs]
+        self.out = stored(self.store.dtype, self.store.strides, None)
 
     @property
     def arguments(self):
@@ -86,7 +98,7 @@ class FusedCase(Case):
         return super().expected().to(self.a.cpu.dtype)
 
     def expected(self):
-        return epilogues.evaluate(self.problem.epilogue, [self.product()], self._extras_on_cpu())
+        return epilogues.evaluate(self.store.node, self._leaves())
 
     def run(self, source, chip, cores=None):
         return launch_cleanly(source, chip, self.arguments, cores)
@@ -96,11 +108,9 @@ class FusedCase(Case):
 
     def assert_close(self):
         """As `assert_exact`, but within the error that the tuner allows an exact product."""
-        product, expected = self.product(), self.expected()
-        no_error = torch.zeros_like(expected)
-        bound = epilogues.error_bound(
-            self.problem.epilogue, [product], [no_error], self._extras_on_cpu()
-        )
+        expected = self.expected()
+        no_error = {PRODUCT: torch.zeros_like(expected)}
+        bound = epilogues.error_bound(self.store.node, self._leaves(), no_error)
         storage = self.out.device_storage.cpu()
         got, precision = self._output_in(storage), torch.finfo(storage.dtype)
         bound += precision.eps * (expected.abs() + precision.tiny)
@@ -111,8 +121,8 @@ class FusedCase(Case):
         got.fill_(torch.nan)
         assert storage.isnan().all()
 
-    def _extras_on_cpu(self):
-        return [stored.cpu for stored in self.extras]
+    def _leaves(self):
+        return epilogues.leaves(self.fusion, [self.product()], [x.cpu for x in self.extras])
 
     def _output_in(self, storage):
         view = self.out.cpu

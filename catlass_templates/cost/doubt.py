@@ -9,7 +9,7 @@ from catlass_templates.cost.counts import Array
 from catlass_templates.cost.model import rates_of, times_us
 from catlass_templates.cost.rates import Rates
 from catlass_templates.cost.work import count
-from catlass_templates.problem import Problem
+from catlass_templates.graph.fusion import Computation
 from catlass_templates.tiling import Tiling
 
 _DRAWS = 256
@@ -34,7 +34,7 @@ _TRAITS: tuple[tuple[float, Callable[[Tiling], Hashable]], ...] = (
 class Doubt:
     """Seeded draws of the times that the configs might have. Configs go by their index."""
 
-    def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
+    def __init__(self, tilings: Sequence[Tiling], problem: Computation, chip: Chip) -> None:
         random = np.random.RandomState(0)  # Unlike a Generator, the same in every release.
         work, rates = count(tilings, problem, chip), rates_of(chip)
         self.predicted_us = times_us(work, chip, rates)

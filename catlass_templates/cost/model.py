@@ -10,21 +10,14 @@ from catlass_templates.cost.counts import Array, Copy, VectorWork, Work
 from catlass_templates.cost.fit import FITTED
 from catlass_templates.cost.rates import PUBLISHED, VECTOR_LANES, Rates
 from catlass_templates.cost.work import count
-from catlass_templates.problem import Problem
-from catlass_templates.template import KernelConfig
+from catlass_templates.graph.fusion import Computation
 from catlass_templates.tiling import Tiling
 
 _ADDING_LATENCY = 750  # From the last partial sum's store to the first load's data, and back out.
 _LEAD_SLOWDOWN = 1.2  # Of loads that miss L2 while the vector cores take their share of HBM.
 
 
-def tiling_of(config: KernelConfig) -> Tiling | None:
-    """What the model knows a built-in config by."""
-    tiling = getattr(config, "tiling", config)
-    return tiling if isinstance(tiling, Tiling) else None
-
-
-def predict_us(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Array:
+def predict_us(tilings: Sequence[Tiling], problem: Computation, chip: Chip) -> Array:
     return times_us(count(tilings, problem, chip), chip, rates_of(chip))
 
 

@@ -20,11 +20,11 @@ from catlass_templates.cost.counts import (
 )
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, HF32_SLOWDOWN
 from catlass_templates.dtypes import FP8_DTYPES
-from catlass_templates.epilogue_steps import out_dtype, vector_cycles
+from catlass_templates.graph.fusion import Computation, Fusion
+from catlass_templates.graph.simplify import vector_cycles
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.operands import adds_bias, is_too_wide, is_transposed, needs_epilogue
-from catlass_templates.problem import DType, Format, Problem, Role, Strides
-from catlass_templates.products import tiled_widths
+from catlass_templates.problem import DType, Format, Role, Strides
 from catlass_templates.tiling import FRACTAL, MX_SCALE_DEPTH, Tiling
 
 LINE_BYTES = 512
@@ -41,8 +41,8 @@ _FIELDS = attrgetter(
 )
 
 
-def count(tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> Work:
-    return _Counter(tilings, problem, chip).work()
+def count(tilings: Sequence[Tiling], problem: Computation, chip: Chip) -> Work:
+    return _Counter(tilings, Fusion.of(problem), chip).work()
 
 
 def _ceil(size: Array, part: Array) -> Array:
@@ -69,12 +69,14 @@ def _requests(length: Array, step: Array, pitch: Array) -> Array:
 
 
 class _Counter:
-    def __init__(self, tilings: Sequence[Tiling], problem: Problem, chip: Chip) -> None:
+    def __init__(self, tilings: Sequence[Tiling], fusion: Fusion, chip: Chip) -> None:
         # Weights side by side are one wide matmul, and those that are joined one deep matmul.
-        widths = tiled_widths(problem)
-        problem = replace(problem, n=sum(widths), k=problem.k * problem.products // len(widths))
-        self.problem, self.chip = problem, chip
-        self.size, self.out_size = problem.dtype.itemsize, out_dtype(problem).itemsize
+        widths, first, store = fusion.widths, fusion.matmuls[0], fusion.stores[0]
+        depth = first.k * len(fusion.products) // len(widths)
+        problem = replace(first, n=sum(widths), k=depth, out=store.strides)
+        self.fusion, self.problem, self.chip = fusion, problem, chip
+        self.size, self.out_size = problem.dtype.itemsize, store.dtype.itemsize
+        has_steps = not fusion.is_side_by_side and fusion.stores != Fusion.of(first).stores
         fields = np.array([_FIELDS(tiling) for tiling in tilings], dtype=float).T
         self.m, self.n, self.k, self.l0_k, self.stages, self.group, splits = fields[:7]
         self.streams, self.keeps_a, self.keeps_b = fields[7:10] > 0
@@ -121,10 +123,10 @@ class _Counter:
         self.turns = self.tiles // self.cores + self.last_turn
 
         scaled = problem.dtype is DType.INT8 or needs_epilogue(problem)
-        self.uses_ring = ~self.is_split & bool(scaled or problem.epilogue)
+        self.uses_ring = ~self.is_split & bool(scaled or has_steps)
         self.in_floats = self.is_split | scaled  # The vector cores get sums, and add any bias.
         self.sum_size = np.where(
-            self.in_floats, 4, self.size if problem.epilogue else self.out_size
+            self.in_floats, 4, first.product_dtype.itemsize if has_steps else self.out_size
         )
         self.a_bytes = self._bytes(problem.a, self.height * self.whole_k * self.size)
         self.b_bytes = self._bytes(problem.b, problem.n * self.whole_k * self.size)
@@ -143,6 +145,7 @@ class _Counter:
         half = _ceil(self.rows, 2) * self.columns * self.uses_ring
         packs = self.packs_a | self.packs_b
         packs_apart = packs & (self.is_split | self.adds_on_vectors | self.uses_ring)
+        packs_apart &= self.lead == 0
         started = np.where(self.streams, self.cores, np.minimum(self.tiles, self.cores))
         return Work(
             launches=1 + packs_apart,
@@ -373,12 +376,11 @@ class _Counter:
 
     def _extras(self) -> tuple[int, int]:
         """How many more operands a vector core reads, and their bytes for each output."""
-        problem = self.problem
-        extras = [
-            (extra.dtype, extra.strides)
-            for extra in problem.extras
-            if extra.role is not Role.WEIGHT
-        ]
+        problem, fusion = self.problem, self.fusion
+        extras = [(each.dtype, each.strides) for each in fusion.inputs]
+        rows = len(problem.extras) - bool(fusion.prologue)
+        rows += sum(bool(x.bias) + bool(x.extra(Role.SCALE)) for x in fusion.matmuls[1:])
+        extras += [(DType.FLOAT32, Strides(0, 0, 0))] * rows * (problem.dtype not in FP8_DTYPES)
         if problem.bias and adds_bias(problem) and needs_epilogue(problem):
             extras.append((problem.dtype, problem.bias))
         return len(extras), sum(dtype.itemsize for dtype, at in extras if at.row and at.column)
@@ -387,7 +389,7 @@ class _Counter:
         self, elements: Array, chunks: Array, parts: Array, sum_size: Array
     ) -> VectorWork:
         problem, (extras, extra_bytes) = self.problem, self._extras()
-        passes = 2 * (parts - 1) + vector_cycles(problem)
+        passes = 2 * (parts - 1) + vector_cycles(self.fusion)
         passes += 6 * (problem.dtype is DType.INT8) + 4 * needs_epilogue(problem)
         chunks = np.ceil(chunks)
         return VectorWork(

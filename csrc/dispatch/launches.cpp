@@ -46,6 +46,7 @@ bool Read(Arguments values, Signature& signature) {
 bool EnqueueWithoutGil(const PackedLaunch& launch, const Tensors& tensors) {
   const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released(
       PyEval_SaveThread(), PyEval_RestoreThread);
+  if (tensors.empty()) return launch.Enqueue(tensors);
   const OnDeviceOf guard(*tensors[0]);
   return launch.Enqueue(tensors);
 }
@@ -64,8 +65,10 @@ PyObject* Pack(PyObject*, Arguments given) {
   launch->offsets = Integers(given[4]);
   launch->places = Integers(given[5]);
   launch->workspace_offset = PyLong_AsLongLong(given[6]);
-  launch->out_sizes = Unwrap(given[7]).sizes().vec();
-  launch->out_dtype = Unwrap(given[7]).scalar_type();
+  launch->writes = PyLong_AsSize_t(given[7]);
+  for (PyObject* like : given.slice(8)) {
+    launch->results.push_back({Unwrap(like).sizes().vec(), Unwrap(like).scalar_type()});
+  }
   return Wrap<const PackedLaunch>(std::move(launch));
 }
 

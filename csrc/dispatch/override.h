@@ -33,6 +33,9 @@ inline bool Add(Signature& signature, const c10::IValue& value) {
     signature.Add(kInteger, value.isInt() ? value.toInt() : value.toBool());
   } else if (value.isDouble()) {
     signature.AddReal(value.toDouble());
+  } else if (value.isString()) {
+    signature.Add(kText, value.toStringRef().size());
+    for (const char letter : value.toStringRef()) signature.words.push_back(letter);
   } else if (value.isList()) {
     signature.Add(kList, value.toListRef().size());
     for (const c10::IValue& item : value.toListRef()) {
@@ -90,21 +93,23 @@ class Override {
     if (asked.answer) answers_.Put(signature.words, *asked.answer);
   }
 
-  // An output that is not among the arguments comes after them.
+  // With no results of its own, it returns the argument that it writes to.
   bool Launch(const PackedLaunch& launch, Tensors& tensors, c10::Stack& stack) const {
     const OnDeviceOf guard(*tensors[0]);
-    const bool is_new = static_cast<size_t>(launch.places[0]) == tensors.size();
-    at::Tensor out = is_new ? Allocate(launch.out_sizes, launch.out_dtype, tensors[0]->device())
-                            : *tensors[launch.places[0]];
-    tensors.push_back(&out);
+    c10::SmallVector<at::Tensor, 4> results;
+    for (const auto& [sizes, dtype] : launch.results) {
+      results.push_back(Allocate(sizes, dtype, tensors[0]->device()));
+    }
+    for (const at::Tensor& result : results) tensors.push_back(&result);
     const bool is_queued = launch.Enqueue(tensors);
-    tensors.pop_back();
+    tensors.pop_back_n(results.size());
     if (!is_queued) return false;
+    if (results.empty()) results.push_back(*tensors[launch.places[0]]);
     stack.erase(stack.end() - arguments_, stack.end());
     if (returns_list_) {
-      stack.emplace_back(c10::List<at::Tensor>({std::move(out)}));
+      stack.emplace_back(c10::List<at::Tensor>(at::TensorList(results)));
     } else {
-      stack.emplace_back(std::move(out));
+      stack.emplace_back(std::move(results[0]));
     }
     return true;
   }

@@ -30,7 +30,8 @@ PyObject* GiveAnswer(PyObject*, Arguments given) {
   Answer answer{nullptr, given[1] == Py_True ? Answer::kPython : Answer::kVendor};
   if (given[0] != Py_None) {
     answer.launch = Held<const PackedLaunch>(given[0]);
-    for (size_t place : answer.launch->places) TORCH_INTERNAL_ASSERT(place <= question->tensors);
+    const size_t tensors = question->tensors + answer.launch->results.size();
+    for (size_t place : answer.launch->places) TORCH_INTERNAL_ASSERT(place < tensors);
   }
   question->answer = std::move(answer);
   Py_RETURN_NONE;

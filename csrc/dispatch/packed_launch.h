@@ -26,17 +26,23 @@ inline at::Tensor Allocate(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::D
 }
 
 struct PackedLaunch {
-  // The entry points of kernels/launch.h, and their `Call`.
+  struct Result {
+    std::vector<int64_t> sizes;
+    c10::ScalarType dtype;
+  };
+
+  // A library's entry points, as toolchain/library.py describes them, and what they are given.
   int64_t (*prepare)(void*);
   int64_t (*launch)(const void*);
   std::string name;
   std::string call;
-  // Where in `call` the address of which tensor goes. The first is the output's.
+  // Where in `call` the address of which tensor goes. The kernel writes to the first `writes`.
   std::vector<int64_t> offsets;
   std::vector<int64_t> places;
   int64_t workspace_offset;
-  std::vector<int64_t> out_sizes;
-  c10::ScalarType out_dtype;
+  size_t writes;
+  // What an operator allocates and returns. Their places follow those of its arguments.
+  std::vector<Result> results;
 
   // False if the kernel refuses, which the addresses and the core limit can still make it do.
   // The tensors' device must be the current one.
@@ -48,7 +54,7 @@ struct PackedLaunch {
     };
     for (size_t i = 0; i < offsets.size(); ++i) {
       const at::Tensor& tensor = *tensors[places[i]];
-      const void* address = i == 0 ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+      const void* address = i < writes ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
       if (address == nullptr && tensor.numel() > 0) return false;
       put(offsets[i], address);
     }

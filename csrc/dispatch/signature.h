@@ -18,7 +18,7 @@ using Words = c10::SmallVector<int64_t, 96>;
 using Tensors = c10::SmallVector<const at::Tensor*, 16>;
 
 // Each value starts with its kind, so that no two calls have the same words.
-enum Kind : int64_t { kNone, kTensor, kInteger, kReal, kList };
+enum Kind : int64_t { kNone, kTensor, kInteger, kReal, kList, kText };
 
 struct Signature {
   Words words;

@@ -8,16 +8,16 @@
 
 namespace npu_inductor {
 
-template <class Sink, class = void>
+template <class Tasks, class = void>
 constexpr bool kAwaitsA = false;
-template <class Sink>
-constexpr bool kAwaitsA<Sink, std::void_t<decltype(&Sink::AwaitA)>> = true;
+template <class Tasks>
+constexpr bool kAwaitsA<Tasks, std::void_t<decltype(&Tasks::AwaitA)>> = true;
 
 // Only MXFP8 has any: see mx_scales.h.
 template <class T, class = void>
 struct TileScales {
   struct Held {};
-  CATLASS_DEVICE TileScales(const Matmul&, const Tiling&, uint32_t) {}
+  CATLASS_DEVICE TileScales(const Tiling&, uint32_t) {}
 };
 
 // Turns tasks into one stream of steps, each an L1 tile of `a` and of `b`. Loads run `stages - 1`
@@ -27,7 +27,7 @@ struct TileScales {
 //
 // `Sink::Store(task, l0c, unit_flag)` takes each finished sum out of L0C with one fixpipe copy.
 // `bias` is absent, or the same contiguous row for all rows of a matrix. It is added to the task
-// that starts at k = 0. If there is a `Sink::AwaitA()`, it comes between a step's loads of `b` and
+// that starts at k = 0. If there is a `Tasks::AwaitA()`, it comes between a step's loads of `b` and
 // of `a`, so that the first weights arrive while `a` is still being made.
 template <class T, class Sink>
 class BlockLoop {
@@ -40,7 +40,7 @@ class BlockLoop {
         plan_(tiling_, bias.Exists()),
         a_(matmul.a, plan_.a, tiling_.a_slots > 0),
         b_(matmul.b, plan_.b, tiling_.b_slots > 0),
-        scales_(matmul, tiling_, plan_.bias.End()),
+        scales_(tiling_, plan_.bias.End()),
         unit_flags_(2 * tiling_.m * tiling_.n * sizeof(float) > Arch::L0C_SIZE) {
     AscendC::SetHF32Mode(std::is_same_v<T, float> && matmul.allow_hf32);
     // Mmad then fills L0C in the order in which the fixpipe reads it.
@@ -68,7 +68,7 @@ class BlockLoop {
       if (loading) {
         const int64_t next = k + tiling_.k < round.end_k ? k + tiling_.k : round.first_k;
         const bool last = next == round.start_k && round.end_k == task.end_k;
-        Load(task, k, k == round.start_k && round.first_k == task.first_k, last);
+        Load(tasks, task, k, k == round.start_k && round.first_k == task.first_k, last);
         k = next;
         if (k == round.start_k) {
           if (last) {
@@ -122,7 +122,9 @@ class BlockLoop {
     return stage + 1 < tiling_.stages ? stage + 1 : 0;
   }
 
-  CATLASS_DEVICE void Load(const Task& task, int64_t first_k, bool first, bool last) {
+  template <class Tasks>
+  CATLASS_DEVICE void Load([[maybe_unused]] Tasks& tasks, const Task& task, int64_t first_k,
+                           bool first, bool last) {
     const Region& tile = task.tile;
     const auto k = static_cast<uint32_t>(Min(int64_t{tiling_.k}, task.end_k - first_k));
     Step& step = steps_[load_stage_];
@@ -138,7 +140,7 @@ class BlockLoop {
     // The weights come from HBM, which would stand idle while every core loads its first `a`.
     const bool bypasses = (tiling_.options & kBypass) && !task.shares_b;
     step.b = b_.Load(buffers_, of_b, task.matrices, task.b, bypasses ? Via::kHbm : Via::kL2);
-    if constexpr (kAwaitsA<Sink>) sink_.AwaitA();
+    if constexpr (kAwaitsA<Tasks>) tasks.AwaitA();
     step.a = a_.Load(buffers_, of_a, task.matrices);
     if constexpr (kIsMx<T>) step.scales = scales_.Load(buffers_, task, first_k);
     if (step.adds_bias) {

@@ -10,11 +10,12 @@ namespace npu_inductor {
 // Each row of the output is a row of ones times that row of every part, in exact float32. An
 // identity matrix would take many rows at once, but its zeros would spread a NaN over all of them.
 //
-// The interface is that of `Epilogue`, with no alpha or bias. It is quick if the parts of a row lie
+// The interface is that of `Driver`, with no steps. It is quick if the parts of a row lie
 // side by side.
 template <class T>
 class CubeAdder {
  public:
+  static constexpr Side kSide = Side::kCube;
   static constexpr uint32_t kMostParts = kFractal;
   static constexpr uint32_t kMostColumns = Arch::L0B_SIZE / (2 * kMostParts * sizeof(float));
 
@@ -107,11 +108,5 @@ class CubeAdder {
   uint32_t stage_ = 0;
   uint32_t slot_ = 0;
 };
-
-// The side that a finisher of partial sums runs on.
-template <class Finisher>
-constexpr Side kSideOf = Side::kVector;
-template <class T>
-constexpr Side kSideOf<CubeAdder<T>> = Side::kCube;
 
 }  // namespace npu_inductor

@@ -6,22 +6,17 @@
 //   static int64_t WorkspaceBytes(const Matmul&);  only if it needs a workspace
 #pragma once
 
-#include <acl/acl_rt.h>
-
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 #include <utility>
 
+#include "kernels/abi.h"
 #include "kernels/matmul.h"
 #include "kernels/operands.h"
 
 namespace npu_inductor {
-
-// It rises whenever a structure that toolchain/arguments.py packs changes its meaning.
-constexpr int64_t kAbiVersion = 3;
 
 // One call from Python.
 struct Call {
@@ -34,7 +29,7 @@ struct Call {
   uint16_t output_extras;  // Packed as 0. The adapter takes it from the kernel.
 };
 
-// In batch mode all blocks start at once, and so may wait for each other. phases.h uses it.
+// In batch mode all blocks start at once, and so may wait for each other. gemm.h uses it.
 enum class Start { kAsCoresFreeUp, kInBatch, kCubesInBatch };
 
 // A kernel whose `a`, `b` and `bias` hold `T`. Hide a member to change it.
@@ -44,6 +39,8 @@ struct KernelBase {
   static constexpr bool kCrossCoreFlags = false;
   static constexpr Start kStart = Start::kAsCoresFreeUp;
   static constexpr bool kWritesAllOfOut = true;
+  // Whether it reads what an earlier launch has left in the workspace.
+  static constexpr bool kKeepsWorkspace = false;
   // Whether `b` may be in FRACTAL_NZ.
   static constexpr bool kTakesFractals = false;
   // A bit for each extra that may be in FRACTAL_NZ, and for each that the kernel writes.
@@ -150,16 +147,17 @@ aclError Simulate(const Call& call, uint32_t cores, uint64_t sync_address,
   };
   const auto extra = [&](size_t index) {
     static constexpr const char* kNames[kMaxExtras] = {
-        "extra 0", "extra 1", "extra 2", "extra 3", "extra 4",  "extra 5",
-        "extra 6", "extra 7", "extra 8", "extra 9", "extra 10", "extra 11"};
+        "extra 0", "extra 1", "extra 2", "extra 3",  "extra 4",  "extra 5", "extra 6",
+        "extra 7", "extra 8", "extra 9", "extra 10", "extra 11", "out",     "extra 13"};
     const Operand& x = matmul.extras[index];
     const bool is_written = call.output_extras >> index & 1;
     return is_written ? output(kNames[index], x) : memory(kNames[index], x, Use::kInput);
   };
+  const Use of_workspace = Program::kKeepsWorkspace ? Use::kInputOutput : Use::kWorkspace;
   return AscendSim::Launch<Entry<Program>, Program::kStart == Start::kCubesInBatch>(
       call.name, cores, call.stream,
       {output("out", matmul.out),
-       {"workspace", matmul.workspace, uint64_t(matmul.workspace_bytes), Use::kWorkspace},
+       {"workspace", matmul.workspace, uint64_t(matmul.workspace_bytes), of_workspace},
        memory("a", matmul.a, Use::kInput),
        memory("b", matmul.b, Use::kInput),
        memory("bias", matmul.bias, Use::kInput),
@@ -182,46 +180,13 @@ aclError Enqueue(const Call& call, int64_t blocks) {
 #ifdef __ASCEND_SIM__
   return Simulate<Program>(call, cores, sync_address, std::make_index_sequence<kMaxExtras>());
 #else
-  // A launch returns nothing. If it fails, it sets the thread's last error, which reading clears.
-  // CANN logs every reading, so it is read only until the kernel has launched on this device. A
-  // later failure is the device's or the stream's, and the next synchronisation reports it.
-  static std::atomic<uint64_t> launched_on{0};
-  const uint64_t device = uint64_t{1} << call.device % 64;
-  const bool is_first = !(launched_on & device);
-  if (is_first) aclrtGetLastError(ACL_RT_THREAD_LEVEL);
   // clang-format off
-  Entry<Program><<<cores, nullptr, call.stream>>>(matmul, sync_address);
+  return CheckingFirst<Program>(call.device, [&] {
+    Entry<Program><<<cores, nullptr, call.stream>>>(matmul, sync_address);
+  });
   // clang-format on
-  if (!is_first) return ACL_SUCCESS;
-  const aclError error = aclrtGetLastError(ACL_RT_THREAD_LEVEL);
-  if (error == ACL_SUCCESS) launched_on |= device;
-  return error;
 #endif
 }
-
-// Makes a device current for a scope.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int32_t device) {
-    // A thread that has no device yet has none to go back to.
-    const bool had_device = aclrtGetDevice(&previous_) == ACL_SUCCESS;
-    if (had_device && previous_ == device) return;
-    error_ = aclrtSetDevice(device);
-    restore_ = had_device && error_ == ACL_SUCCESS;
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-  ~DeviceGuard() {
-    if (restore_) aclrtSetDevice(previous_);
-  }
-
-  aclError error() const { return error_; }
-
- private:
-  int32_t previous_ = 0;
-  bool restore_ = false;
-  aclError error_ = ACL_SUCCESS;
-};
 
 template <class Kernel, class = void>
 constexpr bool kUsesWorkspace = false;
@@ -303,15 +268,10 @@ constexpr int64_t kAbi[] = {kAbiVersion, sizeof(Call)};
 
 }  // namespace npu_inductor
 
-#define NPU_INDUCTOR_API extern "C" __attribute__((visibility("default")))
-
 #define NPU_INDUCTOR_EXPORT(...)                                                    \
   NPU_INDUCTOR_API const int64_t* npu_inductor_abi() { return npu_inductor::kAbi; } \
   NPU_INDUCTOR_API const char* npu_inductor_why_not(const void* call) {             \
     return npu_inductor::Adapter<__VA_ARGS__>(call).refusal();                      \
-  }                                                                                 \
-  NPU_INDUCTOR_API bool npu_inductor_uses_workspace() {                             \
-    return npu_inductor::kUsesWorkspace<__VA_ARGS__>;                               \
   }                                                                                 \
   NPU_INDUCTOR_API int64_t npu_inductor_workspace(const void* call) {               \
     return npu_inductor::Adapter<__VA_ARGS__>(call).WorkspaceBytes();               \

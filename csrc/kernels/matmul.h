@@ -18,7 +18,7 @@ using Arch = Catlass::Arch::Ascend950;
 // The cube works on blocks of 16 rows.
 constexpr uint32_t kFractal = 16;
 
-constexpr uint32_t kMaxExtras = 12;
+constexpr uint32_t kMaxExtras = 14;
 
 // CATLASS's copy from FRACTAL_NZ counts the elements between a tile's panels in 32 bits.
 constexpr int64_t kPanelLinesLimit = int64_t{1} << 20;
@@ -131,8 +131,9 @@ struct Matmul {
   float beta;
   uint32_t allow_hf32;
   uint32_t cube_cores;
-  uint32_t parameters[16];     // KernelSource.parameters
-  Operand extras[kMaxExtras];  // The further inputs, then the further outputs.
+  uint32_t parameters[16];  // KernelSource.parameters
+  Operand extras[kMaxExtras];
+  GM_ADDR copies;  // The prologue's share of the workspace. Packed as 0, and set by the launch.
 };
 
 }  // namespace npu_inductor

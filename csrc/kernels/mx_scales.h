@@ -9,11 +9,6 @@ namespace npu_inductor {
 // Each 32 elements along k share a scale. Memory holds the scales in pairs, an operand's elements.
 constexpr uint32_t kPairDepth = 64;
 
-// After any group list come the scales of `b`, [k / 64, n], and those of `a`, [m, k / 64].
-CATLASS_HOST_DEVICE uint32_t FirstScale(const Matmul& matmul) {
-  return matmul.extras[0].dtype == DType::kScalePair ? 0 : 1;
-}
-
 // A step's scales are a few bytes of each line, which cost as much to ask for as its whole tile.
 // So one load takes those of several steps. The slots follow the rest of L1.
 struct ScalePlan {
@@ -38,12 +33,9 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
     uint32_t first;
   };
 
-  CATLASS_DEVICE TileScales(const Matmul& matmul, const Tiling& tiling, uint32_t start)
-      : of_a_(matmul.extras[FirstScale(matmul) + 1]),
-        of_b_(matmul.extras[FirstScale(matmul)]),
-        plan_(tiling, start) {}
+  CATLASS_DEVICE TileScales(const Tiling& tiling, uint32_t start) : plan_(tiling, start) {}
 
-  // MTE2.
+  // MTE2. The scales of `a` are [m, k / 64], and those of `b` [k / 64, n].
   CATLASS_DEVICE Held Load(const Buffers& buffers, const Task& task, int64_t first_k) {
     held_.first = static_cast<uint32_t>((first_k - task.first_k) % plan_.depth / kPairDepth);
     if (held_.first != 0) return held_;
@@ -51,13 +43,14 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
     held_.pairs =
         static_cast<uint32_t>(Min(int64_t{plan_.depth}, task.end_k - first_k) / kPairDepth);
     const Region& tile = task.tile;
+    const Operand &of_a = *task.a_scales, &of_b = *task.b_scales;
     const int64_t pair = first_k / kPairDepth;
     PairsToL1(InL1<half>(buffers, plan_.a, held_),
-              of_a_.At<half>({tile.batch, tile.row, pair, 0, 0}), tile.rows, of_a_.row_stride,
-              of_a_.column_stride);
+              of_a.At<half>({tile.batch, tile.row, pair, 0, 0}), tile.rows, of_a.row_stride,
+              of_a.column_stride);
     PairsToL1(InL1<half>(buffers, plan_.b, held_),
-              of_b_.At<half>({task.b_batch, pair, tile.column, 0, 0}), tile.columns,
-              of_b_.column_stride, of_b_.row_stride);
+              of_b.At<half>({task.b_batch, pair, tile.column, 0, 0}), tile.columns,
+              of_b.column_stride, of_b.row_stride);
     return held_;
   }
 
@@ -160,8 +153,6 @@ class TileScales<T, std::enable_if_t<kIsMx<T>>> {
     return load;
   }
 
-  const Operand& of_a_;
-  const Operand& of_b_;
   const ScalePlan plan_;
   Held held_{};
 };

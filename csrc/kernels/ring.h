@@ -12,14 +12,12 @@ constexpr bool kPrepares = false;
 template <class Epilogue>
 constexpr bool kPrepares<Epilogue, std::void_t<decltype(&Epilogue::Prepare)>> = true;
 
-struct NoPrologue {};
-
 // For a mixed kernel with cross-core flags. `T` is multiplied, and the slots hold `Sum`. Each slot
 // takes `kProducts` tasks in a row, and the vector cores are given the first of them.
 template <class T, class Sum = Accumulator<T>, uint32_t kProducts = 1>
 class Ring {
  public:
-  static int64_t WorkspaceBytes(const Matmul& matmul, int64_t blocks) {
+  CATLASS_HOST_DEVICE static int64_t WorkspaceBytes(const Matmul& matmul, int64_t blocks) {
     return Min(blocks, int64_t{matmul.cube_cores}) * CoreBytes(Tiling::Of(matmul));
   }
 
@@ -27,21 +25,20 @@ class Ring {
   // exists. Each vector core makes an `Epilogue(matmul)` and calls `Run(task, sums, source)` on it
   // with `task.tile` cut down to its share, which may have no rows. That must read `source` of
   // `sums` on MTE2. `Finish()` comes last. If there is a `Prepare`, it is called with the same
-  // arguments before the wait for those sums. A `Prologue` has the block loop's `AwaitA`.
-  template <class Epilogue, class Prologue = NoPrologue, class Tasks>
+  // arguments before the wait for those sums.
+  template <class Epilogue, class Tasks>
   CATLASS_DEVICE static void Run(const Matmul& matmul, const Operand& bias, Tasks tasks) {
     const Tiling tiling = Tiling::Of(matmul);
     GM_ADDR first = matmul.workspace + (CubeIndex() * CoreBytes(tiling));
     const Operand slots =
         Operand::Dense<Sum>(first, kSlots * TilesInSlot(tiling), tiling.m, tiling.n, tiling.n);
     if constexpr (g_coreType == AscendC::AIC) {
-      Sink<Prologue> sink{{}, slots};
-      BlockLoop<T, Sink<Prologue>>(matmul, bias, sink).Run(tasks);
+      Sink sink{slots};
+      BlockLoop<T, Sink>(matmul, bias, sink).Run(tasks);
       // A flag that nobody waits for would be left over for the next kernel.
       for (int64_t slot = 0; slot < kSlots && slot < sink.turn; ++slot) {
         AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_FIX>(kSlotFree);
       }
-      if constexpr (kAwaitsA<Prologue>) sink.AwaitA();
     } else if constexpr (g_coreType == AscendC::AIV) {
       Epilogue epilogue(matmul);
       Task task, other;
@@ -84,8 +81,7 @@ class Ring {
     return kSlots * TilesInSlot(tiling) * tiling.m * tiling.n * int64_t{sizeof(Sum)};
   }
 
-  template <class Prologue>
-  struct Sink : Prologue {
+  struct Sink {
     Operand slots;
     int64_t turn = 0;
     uint32_t product = 0;

@@ -13,7 +13,8 @@ enum TilingOption : uint32_t {
   kBypass = 16,
   kCarry = 32
 };
-// The options' second byte is the lead of repacked.h. The rest is the most cube cores to use, or 0.
+// The options' second byte is the lead of prologues/repack.h. The rest is the most cube cores to
+// use, or 0.
 constexpr uint32_t kLeadShift = 8;
 constexpr uint32_t kCoresShift = 16;
 
@@ -94,6 +95,8 @@ struct Task {
   uint32_t weight = 0;
   const Operand* b = nullptr;
   const Operand* bias = nullptr;
+  const Operand* a_scales = nullptr;  // Of MXFP8.
+  const Operand* b_scales = nullptr;
   bool shares_b = true;  // Another task reads the same tiles of `b`.
 };
 

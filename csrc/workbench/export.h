@@ -1,14 +1,13 @@
 // The entry points of a kernel that `load_kernel` builds: its signature, and its launch.
 #pragma once
 
-#include <acl/acl_rt.h>
-
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 #include <utility>
 
 #include "kernel_operator.h"
+#include "kernels/abi.h"
 
 namespace npu_inductor::workbench {
 
@@ -19,13 +18,22 @@ struct Parameter {
   uint32_t bytes;
 };
 
-// Mirrored in torch_npu_inductor/workbench/arguments.py.
+// workbench/arguments.py packs a call: this, an `Argument` for each parameter, and then their
+// values.
+struct Call {
+  aclrtStream stream;
+  uint32_t blocks;
+  int32_t device;
+};
+
 struct Argument {
-  const void* value;
   const char* name;
   uint64_t tensor_bytes;
-  bool is_written;
+  uint32_t value_offset;  // From the call's start.
+  uint32_t is_written;
 };
+
+constexpr int64_t kAbi[] = {kAbiVersion, sizeof(Call)};
 
 template <class T>
 constexpr char KindOf() {
@@ -44,9 +52,10 @@ constexpr Parameter Describe() {
 }
 
 template <class P>
-P ValueOf(const Argument& argument) {
+P ValueOf(const Call* call, const Argument& argument) {
   P value;
-  std::memcpy(static_cast<void*>(&value), argument.value, sizeof value);
+  const char* const bytes = reinterpret_cast<const char*>(call) + argument.value_offset;
+  std::memcpy(static_cast<void*>(&value), bytes, sizeof value);
   return value;
 }
 
@@ -59,24 +68,24 @@ struct Signature<void(P...)> {
   using Indices = std::index_sequence_for<P...>;
 
   template <class Launch, size_t... kIndex>
-  static int Call(Launch launch, const Argument* arguments, [[maybe_unused]] bool is_first,
-                  std::index_sequence<kIndex...>) {
+  static int Enqueue(Launch launch, const Call* call, std::index_sequence<kIndex...>) {
+    [[maybe_unused]] const auto* arguments = reinterpret_cast<const Argument*>(call + 1);
+    const DeviceGuard guard(call->device);
+    if (guard.error() != ACL_SUCCESS) return guard.error();
 #ifdef __ASCEND_SIM__
     // The simulator is also told what the kernel may touch.
     using AscendSim::Use;
     const AscendSim::Operand operands[] = {
-        {arguments[kIndex].name, std::is_pointer_v<P> ? ValueOf<void*>(arguments[kIndex]) : nullptr,
+        {arguments[kIndex].name,
+         std::is_pointer_v<P> ? ValueOf<void*>(call, arguments[kIndex]) : nullptr,
          arguments[kIndex].tensor_bytes,
          arguments[kIndex].is_written ? Use::kInputOutput : Use::kInput}...,
         {}};
     launch.operands = operands, launch.operand_count = sizeof...(P);
-    return launch(ValueOf<P>(arguments[kIndex])...);
+    return launch(ValueOf<P>(call, arguments[kIndex])...);
 #else
-    // A launch returns nothing. If it fails, it sets the thread's last error, which reading clears.
-    // CANN logs every reading, so only the kernel's first launch on a device is checked.
-    if (is_first) aclrtGetLastError(ACL_RT_THREAD_LEVEL);
-    launch(ValueOf<P>(arguments[kIndex])...);
-    return is_first ? aclrtGetLastError(ACL_RT_THREAD_LEVEL) : ACL_SUCCESS;
+    return CheckingFirst<Launch>(call->device,
+                                 [&] { launch(ValueOf<P>(call, arguments[kIndex])...); });
 #endif
   }
 };
@@ -95,15 +104,17 @@ struct Signature<void(P...)> {
 // clang-format on
 #endif
 
-#define NPU_INDUCTOR_EXPORT_KERNEL(cubes, vectors, ...)                                            \
-  using NpuInductorSignature =                                                                     \
-      npu_inductor::workbench::Signature<std::remove_pointer_t<decltype(&__VA_ARGS__)>>;           \
-  extern "C" __attribute__((visibility("default"))) const void* npu_inductor_parameters() {        \
-    return NpuInductorSignature::kParameters;                                                      \
-  }                                                                                                \
-  extern "C" __attribute__((visibility("default"))) int npu_inductor_launch_kernel(                \
-      uint32_t blocks, aclrtStream stream, const npu_inductor::workbench::Argument* arguments,     \
-      bool is_first) {                                                                             \
-    return NpuInductorSignature::Call(NPU_INDUCTOR_LAUNCH(cubes, vectors, __VA_ARGS__), arguments, \
-                                      is_first, NpuInductorSignature::Indices{});                  \
+#define NPU_INDUCTOR_EXPORT_KERNEL(cubes, vectors, ...)                                          \
+  using NpuInductorSignature =                                                                   \
+      npu_inductor::workbench::Signature<std::remove_pointer_t<decltype(&__VA_ARGS__)>>;         \
+  NPU_INDUCTOR_API const int64_t* npu_inductor_abi() { return npu_inductor::workbench::kAbi; }   \
+  NPU_INDUCTOR_API const void* npu_inductor_parameters() {                                       \
+    return NpuInductorSignature::kParameters;                                                    \
+  }                                                                                              \
+  NPU_INDUCTOR_API int64_t npu_inductor_prepare(void*) { return 0; }                             \
+  NPU_INDUCTOR_API int64_t npu_inductor_launch(const npu_inductor::workbench::Call* call) {      \
+    const uint32_t blocks = call->blocks;                                                        \
+    const aclrtStream stream = call->stream;                                                     \
+    return NpuInductorSignature::Enqueue(NPU_INDUCTOR_LAUNCH(cubes, vectors, __VA_ARGS__), call, \
+                                         NpuInductorSignature::Indices{});                       \
   }

@@ -7,7 +7,8 @@ import device_rules
 import pytest
 
 from catlass_templates import DType, chip_named, starter
-from catlass_templates.epilogue_tree import BINARY, UNARY
+from catlass_templates.graph.fusion import Fusion
+from catlass_templates.graph.operations import OPERATIONS
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.health.selftest_cases import cases
@@ -17,16 +18,24 @@ on_both_architectures = pytest.mark.parametrize("chip", [A2, ASCEND_950], ids=["
 
 
 def in_each_dtype(problem):
-    if problem.products > 1 or problem.out_dtype is DType.INT32:
+    if isinstance(problem, Fusion):
+        if len(problem.products) > 1 or problem.matmuls[0].dtype not in FLOAT_DTYPES:
+            return [problem]
+        return [in_dtype(problem, dtype) for dtype in FLOAT_DTYPES]
+    if problem.out_dtype is DType.INT32:
         return [problem]
     if problem.op.endswith(".dtype"):  # In float32 it is a plain matmul.
         return [replace(problem, dtype=dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)]
     if problem.dtype.itemsize == 1:
         return [replace(problem, out_dtype=dtype) for dtype in (DType.FLOAT16, DType.BFLOAT16)]
-    return [
-        replace(problem, dtype=dtype, extras=tuple(x._replace(dtype=dtype) for x in problem.extras))
-        for dtype in FLOAT_DTYPES
-    ]
+    return [replace(problem, dtype=dtype) for dtype in FLOAT_DTYPES]
+
+
+def in_dtype(fusion, dtype):
+    def changed(parts):
+        return tuple(replace(x, dtype=dtype) if x.dtype in FLOAT_DTYPES else x for x in parts)
+
+    return Fusion(changed(fusion.matmuls), changed(fusion.stores), changed(fusion.inputs))
 
 
 def sources(chip, side):
@@ -66,8 +75,8 @@ def test_the_families_reach_every_header_and_operation():
         pending += [path.read_text() for path in named - reached]
         reached |= named
     assert reached == set(kernels.rglob("*.h"))
-    trees = [case.problem.epilogue for case in cases(A2) if case.problem.epilogue]
-    assert {node.op for tree in trees for node in tree.walk()} >= {*UNARY, *BINARY}
+    nodes = (node for case in cases(A2) for node in Fusion.of(case.problem).nodes)
+    assert {node.op for node in nodes} >= {*OPERATIONS}
 
 
 PLANTED = """\

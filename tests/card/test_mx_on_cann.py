@@ -8,7 +8,7 @@ import torch
 from kernel_harness import ASCEND_950
 
 from catlass_templates import DType
-from catlass_templates.families.mx import MX_MATMUL, mx_problem
+from catlass_templates.usual_problems import MX_MATMUL, mx_problem
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.health import selftest_cases
 from torch_npu_inductor.native import builder

@@ -9,8 +9,8 @@ from compiling import run_python
 from kernel_harness import A2, ASCEND_950
 
 from catlass_templates import DType, Problem
-from catlass_templates.families.quant_grouped import QUANT_MATMUL, dense_problem
 from catlass_templates.problem import Format
+from catlass_templates.usual_problems import QUANT_MATMUL, dense_problem
 from torch_npu_inductor.device.formats import format_of, in_fractals, in_plain_format, written_back
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator.aten import formats as simulated

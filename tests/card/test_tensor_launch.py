@@ -5,12 +5,11 @@ import struct
 
 import pytest
 import torch
+from fusion_harness import extra, fused, op
 from kernel_harness import in_fractals, loaded
 
 from catlass_templates import DType, MatmulConfig, Problem
-from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.families.fused import FusedConfig
-from catlass_templates.problem import Extra
+from catlass_templates.epilogue_tree import PRODUCT
 from torch_npu_inductor.device import DeviceManager, DeviceMismatch
 from torch_npu_inductor.toolchain import Kernel, KernelRefused, LaunchError, arguments, dispatch
 
@@ -52,10 +51,9 @@ def test_views_a_bias_and_a_workspace(bias_shape):
 
 
 def test_extras_and_an_ignored_bias():
-    tree, extra = Node("add", (PRODUCT, Node("extra", value=0))), Extra(DType.FLOAT32, PROBLEM.out)
-    problem = dataclasses.replace(PROBLEM, epilogue=tree, extras=(extra,))
+    problem = fused(PROBLEM, op("add", PRODUCT, extra(0)), (DType.FLOAT32, PROBLEM.out))
     a, out, addend = integers(40, 40), integers(40, 40), integers(40, 40, seed=1).float()
-    run_packed(kernel_for(FusedConfig(CONFIG), problem), out, a, a, a[0] / 0, 1, 0, [addend])
+    run_packed(kernel_for(CONFIG, problem), out, a, a, a[0] / 0, 1, 0, [addend])
     assert torch.equal(out.cpu(), a.cpu() @ a.cpu() + addend.cpu().half())
 
 

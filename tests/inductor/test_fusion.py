@@ -1,13 +1,14 @@
-import dataclasses
 
 import pytest
 import torch
 from compiling import ONLY_CATLASS, compile_and_check, seeded
+from fusion_harness import with_tree
 from torch.nn import functional
 
 import torch_npu_inductor
+from catlass_templates import MatmulConfig
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.families.fused import FusedConfig
+from catlass_templates.graph.fusion import Fusion
 from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.bench import LocalBench
 
@@ -111,13 +112,14 @@ def test_a_fused_kernel_that_is_slower_than_the_pair_is_not_kept(monkeypatch):
 
 
 def test_a_wrong_fused_kernel_is_rejected(monkeypatch):
-    source = FusedConfig.source
+    source = MatmulConfig.source
 
     def silu_instead(config, problem, chip):
-        swapped = dataclasses.replace(problem, epilogue=Node("silu", problem.epilogue.args))
-        return source(config, swapped, chip)
+        if isinstance(problem, Fusion):
+            problem = with_tree(problem, Node("silu", problem.stores[0].node.args))
+        return source(config, problem, chip)
 
-    monkeypatch.setattr(FusedConfig, "source", silu_instead)
+    monkeypatch.setattr(MatmulConfig, "source", silu_instead)
     with (
         torch._inductor.config.patch(force_disable_caches=True),
         pytest.warns(UserWarning, match="wrong result"),

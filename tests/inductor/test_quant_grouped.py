@@ -20,14 +20,14 @@ from torch._inductor.utils import run_and_get_code
 
 import torch_npu_inductor
 from catlass_templates import DType
-from catlass_templates.families.quant_grouped import (
+from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
     GROUPED_MM,
     QUANT_MATMUL,
     dense_problem,
 )
 from torch_npu_inductor.ops import operator_for
-from torch_npu_inductor.tuning.measure.verify import Reference
+from torch_npu_inductor.ops.reference import Reference
 
 SIZES = [19, 0, 40, 5]
 PER_TOKEN = bfloat16, float32, float32, bfloat16

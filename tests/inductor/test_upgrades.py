@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import torch_npu_inductor
 from catlass_templates import MatmulConfig
-from catlass_templates.families.dense_space import MatmulTemplate
+from catlass_templates.gemm.template import MatmulTemplate
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.toolchain import headers
 from torch_npu_inductor.tuning import identity
@@ -99,7 +99,7 @@ def test_a_retired_config_gives_way_to_its_successor(path, monkeypatch):
 def test_a_winner_that_no_longer_verifies_or_fits_is_a_missing_entry(path, monkeypatch):
     upgrade_torch(monkeypatch, "2.13.2")
     with monkeypatch.context() as patch, pytest.warns(StaleEntryWarning):
-        patch.setattr("torch_npu_inductor.tuning.measure.verify.Reference.fault", lambda _: "off")
+        patch.setattr("torch_npu_inductor.ops.reference.Reference.fault", lambda _: "off")
         with pytest.raises(Exception, match=r"NotTuned.*no longer passes: wrong result: off"):
             run_two()
     path.write_text(path.read_text().replace('"config": {', '"config": {"splits": 99, '))

@@ -6,7 +6,7 @@ from compiling import ONLY_CATLASS, count_of, launches, seeded
 from quant_grouped_cases import in_fractals, integers, on_npu
 
 import torch_npu_inductor
-from catlass_templates.families.wide import WideConfig
+from catlass_templates import MatmulConfig
 
 F32 = torch.float32
 
@@ -90,21 +90,21 @@ def test_int_mm_is_exact(layout):
 
 
 def test_with_no_vendor_the_host_finds_a_wrong_kernel(monkeypatch):
-    source = WideConfig.source
+    source = MatmulConfig.source
 
     def one_short(config, problem, chip):
         made = source(config, problem, chip)
-        short = """struct Short : npu_inductor::IntegerMatmul {
+        short = """struct Short : npu_inductor::gemm::Kernel {
           static aclError Launch(npu_inductor::Call call) {
             call.matmul.b.rows = --call.matmul.a.columns;
-            return IntegerMatmul::Launch(call);
+            return npu_inductor::gemm::Kernel::Launch(call);
           }
         };
         NPU_INDUCTOR_EXPORT(Short)"""
-        text = made.text.replace("NPU_INDUCTOR_EXPORT(npu_inductor::IntegerMatmul)", short)
+        text = made.text.replace("NPU_INDUCTOR_EXPORT(npu_inductor::gemm::Kernel)", short)
         return type(made)(**{**vars(made), "text": text})
 
-    monkeypatch.setattr(WideConfig, "source", one_short)
+    monkeypatch.setattr(MatmulConfig, "source", one_short)
     a, b = integers(24, 48), integers(48, 40)
     with pytest.warns(UserWarning, match="wrong result"):
         out, result, _ = run(lambda a, b: torch._int_mm(a, b), *on_npu(a, b))

@@ -14,8 +14,8 @@ from catlass_templates import DType, MatmulConfig, Problem, candidates, chip_nam
 from catlass_templates.chips import CHIPS
 from catlass_templates.cost.model import predict_us
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.families.quant_grouped import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from catlass_templates.problem import FLOAT_DTYPES, Format
+from catlass_templates.usual_problems import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.simulator import control
@@ -107,7 +107,7 @@ def test_the_constants_still_fit_the_kernels(shape):
     """If this fails after a change to the kernels or the clock, run fit_cost_model.py."""
     problem, manager = Problem.dense(*shape, layout="NT"), DeviceManager(torch.device("npu", 0))
     fitting = candidates(problem, manager.chip).fitting
-    configs = [config for config in fitting if config.is_portable and config.splits == 1][:24:4]
+    configs = [x for x in fitting if not (x.has_ranges or x.repack or x.matrices > 1)][:24:4]
     tensors, stopwatch = (
         operator_for(problem).operands(problem, manager.device).tensors,
         Stopwatch(manager),

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fusion_harness import FusedCase, cast, extra, fused, op, source_of
+from fusion_harness import BINARY, UNARY, FusedCase, cast, extra, fused, op, source_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from kernel_harness import A2, in_fractals, launch_cleanly, loaded, on_both_architectures, with_bias
 from kernel_strategies import configs, problems
 
 from catlass_templates import DType, MatmulConfig, Problem, candidates
-from catlass_templates.epilogue_tree import BINARY, MOST_OPERATIONS, PRODUCT, UNARY, Node
-from catlass_templates.families.fused import FusedConfig
+from catlass_templates.epilogue_tree import MOST_OPERATIONS, PRODUCT, Node
 from catlass_templates.operands import needs_epilogue
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor.toolchain import KernelRefused
@@ -70,7 +69,7 @@ def prepare(schedule, chip, matmul, plain, strides, tree=ARITHMETIC, offset=0):
     extras = zip(EXTRAS, strides, strict=True)
     problem = fused(replace(plain, dtype=dtype), tree, *extras, out_dtype=out_dtype)
     source = source_of(matmul, problem, chip, trees(schedule, chip.arch.number))
-    assert schedule in source.text.lower()
+    assert {"cube": " Sum<", "scaled": "ScaledSum<", "split": "SplitK"}[schedule] in source.text
     return source, FusedCase(problem, offset)
 
 
@@ -225,13 +224,12 @@ RESIDUAL = op("add", PRODUCT, extra(0))
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_no_kernel_takes_has_a_reason(problem, reason):
-    assert reason in FusedConfig(SMALL).why_not(problem, A2)
+    assert reason in SMALL.why_not(problem, A2)
     assert reason in candidates(problem, A2).reason
 
 
-@pytest.mark.parametrize("option", [{"stream": True, "on_cube": True}, {"repack": "a"}], ids=str)
-def test_schedules_without_an_epilogue_say_so(option):
-    config = FusedConfig(replace(SMALL, **option))
+def test_sums_that_the_cube_cores_add_say_that_they_take_no_epilogue():
+    config = replace(SMALL, stream=True, on_cube=True)
     assert "take no epilogue" in config.why_not(fused(PLAIN, op("relu", PRODUCT)), A2)
 
 

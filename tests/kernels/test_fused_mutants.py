@@ -31,10 +31,10 @@ class RoughCase(FusedCase):
 @on_both_architectures
 @pytest.mark.thorough
 def test_the_driver_its_steps_and_operations(chip, tmp_path):
-    mutants, folder = [], tmp_path / "kernels" / "fusion"
+    mutants, folder = [], tmp_path / "kernels" / "steps"
     folder.mkdir(parents=True)
     for name in ("chunk.h", "driver.h", "operations.h", "steps.h"):
-        text = (installation.CSRC / "kernels" / "fusion" / name).read_text()
+        text = (installation.CSRC / "kernels" / "steps" / name).read_text()
         (folder / name).write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
         mutants += mutate(folder / name, folder / name, SHIFTS.get(name, {}))
     # Each call of InOrder has become a mutant of its own, which leaves its body unused.

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fusion_harness import FusedCase, cast, extra, fused, op, source_of
+from fusion_harness import BINARY, UNARY, FusedCase, cast, extra, fused, op, source_of, with_tree
 from kernel_harness import on_both_architectures
 from torch.nn import functional
 
 from catlass_templates import DType, MatmulConfig, Problem
-from catlass_templates.epilogue_tree import BINARY, PRODUCT, UNARY
+from catlass_templates.epilogue_tree import PRODUCT
 
 SIZES = [0, 1e-30, 1e-8, 1e-3, 0.5, 1, 1.00048828125, 1.00390625, 3, 9, 20, 88, 90, 200, 65519]
 SIZES += [65520, 1e10, 1e19, 1e20, 1e38, math.inf]
@@ -46,7 +46,7 @@ def computed(tree, values, chip, constant=None):
     problem = fused(plain, tree, (DType.FLOAT32, (0, 0, 1)))
     source = source_of(MatmulConfig(512, 48, 16, 16), problem, chip, TREES)
     if constant is not None:
-        problem = replace(problem, epilogue=op(tree.op, PRODUCT, constant))
+        problem = with_tree(problem, op(tree.op, PRODUCT, constant))
         own = source_of(MatmulConfig(512, 48, 16, 16), problem, chip)
         source = replace(source, parameters=(*source.parameters[:-1], own.parameters[-1]))
     case = FusedCase(problem)

@@ -13,11 +13,11 @@ from kernel_harness import A2, ASCEND_950, launch_cleanly, loaded
 from mutation import mutate, survivors
 
 from catlass_templates import DType, MatmulConfig, Strides, candidates
-from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, MxConfig, mx_problem
+from catlass_templates.usual_problems import GROUPED_MX_MATMUL, MX_MATMUL, mx_problem
 from torch_npu_inductor import installation
 
 E4M3, E5M2 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2
-SMALL = MxConfig(MatmulConfig(32, 64, 128, 64))
+SMALL = MatmulConfig(32, 64, 128, 64)
 
 
 def dense(m, n, k, layout="NT", bias=False):
@@ -94,8 +94,8 @@ layouts, core_counts = st.sampled_from(["NT", "NN"]), st.sampled_from([1, 3, Non
 @given(tilings, st.integers(1, 280), widths, depths, layouts, st.booleans(), core_counts)
 def test_any_dense_problem(tiling, m, n, k, layout, bias, cores):
     problem = dense(m, n, k, layout, bias)
-    assume(MxConfig(tiling).why_not(problem, ASCEND_950) is None)
-    check(MxConfig(tiling), Case(problem), cores)
+    assume(tiling.why_not(problem, ASCEND_950) is None)
+    check(tiling, Case(problem), cores)
 
 
 @settings(max_examples=25)
@@ -103,8 +103,8 @@ def test_any_dense_problem(tiling, m, n, k, layout, bias, cores):
 def test_any_groups(tiling, sizes, n, k, layout):
     problem = mx_problem(GROUPED_MX_MATMUL, sum(sizes), n, k, E5M2, layout, len(sizes))
     problem = replace(problem, lists_sizes=True)
-    assume(MxConfig(tiling).why_not(problem, ASCEND_950) is None)
-    check(MxConfig(tiling), Case(problem, sizes), cores=3)
+    assume(tiling.why_not(problem, ASCEND_950) is None)
+    check(tiling, Case(problem, sizes), cores=3)
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])

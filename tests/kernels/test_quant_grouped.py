@@ -25,14 +25,13 @@ from quant_grouped_cases import (
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from catlass_templates import DType, MatmulConfig, candidates
-from catlass_templates.families.quant_grouped import (
-    GROUPED_MATMUL,
-    QUANT_MATMUL,
-    QuantGroupedConfig,
-    dense_problem,
-)
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Role
+from catlass_templates.usual_problems import (
+    GROUPED_MATMUL,
+    QUANT_MATMUL,
+    dense_problem,
+)
 from torch_npu_inductor import installation, ops
 from torch_npu_inductor.ops import Operand, Tensors, operators
 
@@ -72,7 +71,7 @@ class Call:
         self.arguments = *tensors[:4], 1.0, 1.0, extras
 
     def source(self, tiling, chip):
-        config = QuantGroupedConfig.of(tiling, self.problem)
+        config = tiling
         assert config.why_not(self.problem, chip) is None
         return config.source(self.problem, chip)
 

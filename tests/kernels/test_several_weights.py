@@ -11,6 +11,7 @@ from form_harness import (
     gated,
     matmul,
     quantising,
+    side_by_side,
     with_residual,
 )
 from hypothesis import given, settings
@@ -20,7 +21,6 @@ from mutation import mutate, survivors
 
 from catlass_templates import DType, MatmulConfig, Strides, candidates
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.products import side_by_side, unfused, with_weights
 from torch_npu_inductor import installation
 
 INT8 = DType.INT8
@@ -56,7 +56,7 @@ def test_weights_side_by_side_each_in_a_layout_of_its_own(chip, dtype, m, k, til
         for bias in (data.draw(st.sampled_from([None, BF16])), None, BF16)
     )
     problem = side_by_side(q, key, v)
-    assert [unfused(problem, index) for index in range(3)] == [q, key, v]
+    assert problem.matmuls == (q, key, v)
     assert len(FormCase(problem).check(tiling, chip)) == 1
 
 
@@ -101,7 +101,7 @@ def test_swiglu_of_each_experts_merged_weight(
 @pytest.mark.thorough
 def test_ranges_of_k_with_a_residual_and_the_product_saved(chip, schedule, m, n, k, cores):
     problem = with_residual(matmul(m, n, k, bias=BF16))
-    problem = replace(problem, more_outputs=(problem.outputs[0]._replace(root=PRODUCT),))
+    problem = replace(problem, stores=(*problem.stores, replace(problem.stores[0], node=PRODUCT)))
     assert len(FormCase(problem).check(replace(SMALL, **schedule), chip, cores)) == 1
 
 
@@ -124,7 +124,7 @@ def test_int32_sums_need_no_vector_core(chip, layout, n):
 def test_rows_are_quantised_in_the_same_launch(chip, m, n, k, tiling):
     m = m if k < 8192 else min(m, 9)
     first, second = matmul(m, n, k, INT8, "NN", in_nz=True), matmul(m, 40, k, INT8, bias=BF16)
-    case = FormCase(side_by_side(quantising(first), second))
+    case = FormCase(quantising(side_by_side(first, second)))
     case.a[0, -1], case.a[m // 2] = -300, 0
     assert len(case.check(tiling, chip)) == 1
 
@@ -133,7 +133,7 @@ def test_rows_are_quantised_in_the_same_launch(chip, m, n, k, tiling):
 def test_a_quantised_row_breaks_ties_as_the_vendors_operator_does(chip):
     largest = torch.arange(128, 256.0)[:, None]
     first, second = matmul(128, 64, 2, INT8), matmul(128, 8, 2, INT8, bias=BF16)
-    case = FormCase(side_by_side(quantising(first), second))
+    case = FormCase(quantising(side_by_side(first, second)))
     case.a.copy_(largest * torch.tensor([1, 0.5]))
     case.check(SMALL, chip)
 
@@ -145,7 +145,7 @@ def test_the_first_tilings_on_offer_are_right():
         offered = candidates(case.problem, A2)
         assert len(offered.fitting) >= 4 and not offered.refused
         for config in offered.fitting[:4]:
-            case.check(config.tiling, A2, cores=None)
+            case.check(config, A2, cores=None)
 
 
 def test_a_launch_refuses_what_it_cannot_compute():
@@ -180,7 +180,7 @@ NO_KERNEL = {
     "no alpha": gated(replace(PLAIN, alpha=2), PLAIN),
     "a bias must be one row": side_by_side(PLAIN, replace(PLAIN, bias=Strides(0, 40, 1))),
     "within a fractal": gated(matmul(8, 40, 32, in_nz=True)),
-    "product of each weight": ending_in(with_weights(PLAIN, PLAIN), [Node("silu", (PRODUCT,))]),
+    "product of each weight": ending_in([PLAIN, PLAIN], [Node("silu", (PRODUCT,))]),
     "rows of up to 49152": quantising(matmul(8, 40, 49153, INT8)),
     "whole fractals": SUMS,
     "int32 output takes no bias": replace(SUMS, bias=Strides(0, 0, 1), bias_dtype=DType.INT32),
@@ -194,9 +194,9 @@ def test_a_form_without_a_kernel_has_a_reason(reason):
 
 @pytest.mark.thorough
 def test_every_flag_and_barrier_of_the_quantiser_is_needed(tmp_path):
-    header = tmp_path / "kernels/fusion/quantiser.h"
+    header = tmp_path / "kernels/prologues/quantiser.h"
     header.parent.mkdir(parents=True)
-    text = (installation.CSRC / "kernels/fusion/quantiser.h").read_text()
+    text = (installation.CSRC / "kernels/prologues/quantiser.h").read_text()
     header.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
     mutants, case = mutate(header, header), FormCase(quantising(matmul(13, 32, 8300, INT8)))
     assert len(mutants) > 25

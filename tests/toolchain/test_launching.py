@@ -117,9 +117,9 @@ def test_bias_and_inputs_broadcast(shape):
 
 def test_a_workspace_must_be_there_and_large_enough(kernel):
     split, arguments = loaded(SPLIT, A2), Case(PROBLEM).arguments
-    assert (kernel.needs_workspace, kernel.workspace_bytes(*arguments)) == (False, 0)
+    assert kernel.workspace_bytes(*arguments) == 0
     needed = split.workspace_bytes(*arguments)
-    assert (split.needs_workspace, needed) == (True, 2 * 40 * 48 * 4)
+    assert needed == 2 * 40 * 48 * 4
     space = torch.empty(needed + 1, dtype=torch.uint8, device="npu")
     for workspace in (None, space[: needed - 1], space[1:]):
         with pytest.raises(KernelRefused, match=f"workspace of {needed} bytes"):

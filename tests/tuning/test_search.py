@@ -12,9 +12,10 @@ from stub_templates import Listed, Named, unregister_all
 
 import catlass_templates
 from catlass_templates import Problem, candidates, chip_named
-from catlass_templates.cost.model import rates_of, tiling_of, times_us
+from catlass_templates.cost.model import rates_of, times_us
 from catlass_templates.cost.work import count
 from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.tiling import Tiling
 from torch_npu_inductor.tuning.search import Search
 
 A2 = chip_named("Ascend910B1")
@@ -126,5 +127,5 @@ def test_a_users_template_goes_on_unless_it_is_far_behind(first_us, goes_on):
 
 def test_configs_without_a_model_are_taken_in_their_order():
     configs = [Named(str(index)) for index in range(9)]
-    assert not any(map(tiling_of, configs))
+    assert not any(isinstance(config, Tiling) for config in configs)
     assert list(run(lambda config: 1.0, configs=configs)) == list("012345")

@@ -94,9 +94,7 @@ def test_a_kernel_that_does_not_compile_is_rejected_with_the_compiler_s_words(re
 
 
 def test_aten_is_used_when_every_kernel_is_rejected(register, monkeypatch):
-    monkeypatch.setattr(
-        "torch_npu_inductor.tuning.measure.verify.Reference.fault", lambda *_: "off by one"
-    )
+    monkeypatch.setattr("torch_npu_inductor.ops.reference.Reference.fault", lambda *_: "off by one")
     with pytest.warns(KernelWarning, match="wrong result: off by one"):
         result = tune().result
     assert result.backend == "aten"

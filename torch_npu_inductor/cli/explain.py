@@ -9,7 +9,8 @@ from rich import box
 from rich.table import Table
 
 import catlass_templates
-from catlass_templates import Chip, Problem
+from catlass_templates import Chip
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.cli import options, tables, tuning_run
 from torch_npu_inductor.cli.shapes import BadShapes, read_listing
 from torch_npu_inductor.results import TuningResult
@@ -94,7 +95,7 @@ def _tried(result: TuningResult) -> list[Verdict]:
     return verdicts
 
 
-def _left_out(problem: Problem, chip: Chip, result: TuningResult) -> list[Verdict]:
+def _left_out(problem: Computation, chip: Chip, result: TuningResult) -> list[Verdict]:
     found = catlass_templates.candidates(problem, chip)
     tried = {candidate.kernel for candidate in result.candidates}
     verdicts = []

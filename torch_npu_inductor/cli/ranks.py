@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, Fusion
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ class Ranks:
 
         return DeviceManager(int(os.environ["LOCAL_RANK"])) if self.count > 1 else manager
 
-    def share(self, problems: Sequence[Problem], in_order: bool = False) -> list[Problem]:
+    def share(self, problems: Sequence[Computation], in_order: bool = False) -> list[Computation]:
         """This rank's part of the distinct problems. Dealing them by size evens the work out."""
         distinct = list(dict.fromkeys(problems))
         if self.count > 1 and not in_order:
-            distinct.sort(key=lambda p: p.batch * p.m * p.n * p.k, reverse=True)
+            distinct.sort(key=_multiply_adds, reverse=True)
         return distinct[self.index :: self.count]
 
     def gather(self, value: Value) -> list[Value]:
@@ -75,3 +75,7 @@ class Ranks:
         if file and self.count > 1:
             entries, covers = zip(*self.gather(file.whole()), strict=True)
             file.merge(itertools.chain(*entries), functools.reduce(operator.and_, covers))
+
+
+def _multiply_adds(problem: Computation) -> int:
+    return sum(x.batch * x.m * x.n * x.k for x in Fusion.of(problem).matmuls)

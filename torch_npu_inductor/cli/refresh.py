@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from catlass_templates.graph.fusion import first_matmul
 from catlass_templates.registry import BUILT_IN
 from torch_npu_inductor.cli import options, tables, tuning_run
 from torch_npu_inductor.results import TuningResult
@@ -81,7 +82,8 @@ def _retune(
         for entry, here in doubtful:
             if (old := entry.measurements) and not _is_replaced(file, entry, here):
                 as_before = dataclasses.replace(settings, warm_l2=here["l2"] == "warm")
-                torch.get_device_module("npu").matmul.allow_hf32 = entry.problem.allow_hf32
+                hf32 = first_matmul(entry.problem).allow_hf32
+                torch.get_device_module("npu").matmul.allow_hf32 = hf32
                 tuner = Tuner(as_before, isolation=switches.isolation())
                 results.append(tuner.retune(entry, manager.device))
                 before_us.append(old.times_us.get(old.kernel))
@@ -102,11 +104,12 @@ def _doubtful(file: TuningFile, manager: "DeviceManager") -> Doubtful:
 def _why_not_raced(entry: Entry, manager: "DeviceManager") -> str | None:
     """A new entry takes the old one's place, so a winner that cannot run here would be lost."""
     from torch_npu_inductor.ops import operator_for, operators
-    from torch_npu_inductor.tuning.offer import Choices, Offer
+    from torch_npu_inductor.tuning.offer import Offer
+    from torch_npu_inductor.tuning.tunables import tunable_for
 
     problem, found = entry.problem, entry.measurements
     assert found is not None
-    if problem.op not in operators():
+    if first_matmul(problem).op not in operators():
         return "this release has no such operator"
     if reason := operator_for(problem).why_not(problem):
         return reason
@@ -115,7 +118,7 @@ def _why_not_raced(entry: Entry, manager: "DeviceManager") -> str | None:
     if name := best_kernel(found):
         fields, built_in = found.choices[name], [each.name for each in BUILT_IN]
         is_users = fields.template not in built_in
-        if is_users and not Choices(problem, manager, Offer()).rebuilt(name, fields):
+        if is_users and not tunable_for(problem, manager, Offer()).rebuilt(name, fields):
             return f"its kernel {name} is not on offer; name its template with --template"
     return None
 

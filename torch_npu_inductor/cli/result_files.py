@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.cli.shapes import BadShapes, Listed, problem_from_fields
 from torch_npu_inductor.cli.shapes.rows import fields_of
 from torch_npu_inductor.cli.tables import shape_of
@@ -46,14 +47,14 @@ def write_csv(path: Path, listed: Listed, results: Sequence[TuningResult]) -> No
         last = {name: row.pop(name) for name in ("out_dtype", "b_format")}
         row["epilogue"] = result.fused
         row |= {column: getattr(result, column) for column in _COLUMNS.split()} | last
-        if profiled := listed.profiled.get(problem):
+        if profiled := isinstance(problem, Problem) and listed.profiled.get(problem):
             row |= {f"profile_{name}": value for name, value in profiled.to_dict().items()}
         row["problem"] = "" if _cells_say_all(problem) else json.dumps(problem_fields(problem))
         rows.append({column: _cell(value) for column, value in row.items()})
     write_output(path, as_csv(rows, "\n"))
 
 
-def _cells_say_all(problem: Problem) -> bool:
+def _cells_say_all(problem: Computation) -> bool:
     try:
         return problem_from_fields(fields_of(problem), "") == problem
     except BadShapes:

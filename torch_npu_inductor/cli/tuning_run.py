@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import catlass_templates
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, first_matmul
 from torch_npu_inductor.cli import options
 from torch_npu_inductor.cli.authoring import workbench
 from torch_npu_inductor.cli.shapes import Listed
@@ -56,7 +56,7 @@ TemplateFolders = Annotated[
 @contextlib.contextmanager
 def tuning(
     settings: Settings, manager: "DeviceManager", timing_only: bool
-) -> Iterator[Callable[[Problem], TuningResult]]:
+) -> Iterator[Callable[[Computation], TuningResult]]:
     import torch
 
     from torch_npu_inductor import toolchain
@@ -69,8 +69,8 @@ def tuning(
     tuner = Tuner(settings, cache, switches.isolation(), verify=not timing_only)
     offer = dataclasses.replace(switches.offer(), why_no_catlass=None)
 
-    def tune(problem: Problem) -> TuningResult:
-        torch.get_device_module("npu").matmul.allow_hf32 = problem.allow_hf32
+    def tune(problem: Computation) -> TuningResult:
+        torch.get_device_module("npu").matmul.allow_hf32 = first_matmul(problem).allow_hf32
         return tuner.tune(problem, manager.device, offer).result
 
     with contextlib.ExitStack() as stack:

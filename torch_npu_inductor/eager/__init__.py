@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from torch_npu_inductor.compat.dispatcher import when_device_starts
 from torch_npu_inductor.settings import Settings
 
 if TYPE_CHECKING:
-    from torch_npu_inductor.eager.winners import Winners
+    from torch_npu_inductor.eager.registration import Table
 
 
 class Serving:
@@ -18,16 +19,21 @@ class Serving:
     def __init__(self, settings: Settings, undo: contextlib.ExitStack) -> None:
         self.settings, self.undo = settings, undo
         self._caller = threading.current_thread(), contextvars.copy_context()
-        self._winners: Winners | None = None
+        self._table: Table | None = None
         self._lock = threading.Lock()
 
     @property
-    def winners(self) -> "Winners":
+    def table(self) -> "Table":
+        from torch_npu_inductor.eager.registration import Table
         from torch_npu_inductor.eager.winners import Winners
 
         with self._lock:
-            self._winners = self._winners or Winners(self.settings, *self._caller)
-            return self._winners
+            self._table = self._table or Table(Winners(self.settings, *self._caller), self.undo)
+            return self._table
+
+    def starts_to_serve(self, overload: Any, describe: Callable[..., Any]) -> bool:
+        """For one of our own operators. False if it is served already, or cannot be."""
+        return self.settings.fuse_epilogues and self.table.add_own(overload, describe)
 
 
 current: Serving | None = None
@@ -40,9 +46,7 @@ def start(settings: Settings, undo: contextlib.ExitStack) -> None:
 
     def install() -> None:
         if current is serving:
-            from torch_npu_inductor.eager import registration
-
-            registration.install(serving.winners, undo)
+            serving.table.add_vendors()
 
     if settings.eager:
         when_device_starts(install)

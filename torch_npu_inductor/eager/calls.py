@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from catlass_templates import Problem
-from catlass_templates.problem import Format
+from catlass_templates.graph.fusion import Computation
+from catlass_templates.problem import Format, Role
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.eager.winners import Winner, Winners
-from torch_npu_inductor.ops import Call, Operand, Operator, operators
+from torch_npu_inductor.ops import Call, Operand, Operator, Tensors, operators
 from torch_npu_inductor.toolchain import dispatch
 
 # What torch's and torch_npu's shape functions raise.
@@ -44,7 +45,7 @@ class Unreadable(Exception):
 
 def read(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Reading:
     try:
-        on_meta = _each_tensor(_without_memory, args, kwargs)
+        on_meta = each_tensor(_without_memory, args, kwargs)
         like = target(*on_meta[0], **on_meta[1])
     except _BAD_CALL as error:
         raise Unreadable(str(error).partition("\n")[0]) from None
@@ -54,7 +55,7 @@ def read(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Reading:
         place, whole = call.a.value
         rows = whole.flatten(0, -2)
         has_copies, tensors[place] = rows.data_ptr() != whole.data_ptr(), rows
-        call = dataclasses.replace(call, a=_operand(place, rows))
+        call = dataclasses.replace(call, a=operand(place, rows))
     return Reading(operator, call, like[0] if operator.returns_list else like, tensors, has_copies)
 
 
@@ -65,10 +66,10 @@ def read_call(
 
     def numbered(tensor: Tensor) -> Operand:
         tensors.append(tensor)
-        return _operand(len(tensors) - 1, tensor)
+        return operand(len(tensors) - 1, tensor)
 
     operator = _by_target()[target]
-    return operator, operator.read_call(target, *_each_tensor(numbered, args, kwargs)), tensors
+    return operator, operator.read_call(target, *each_tensor(numbered, args, kwargs)), tensors
 
 
 def winner_of(
@@ -76,7 +77,7 @@ def winner_of(
 ) -> tuple[Problem, Winner] | None:
     """None if the call makes no problem. `out` is the caller's, in the shape of `reading.like`."""
     operator, call = reading.operator, reading.call
-    result = Operand.of(_as_kernels_see(reading, _dense(reading.like) if out is None else out))
+    result = Operand.of(as_kernels_see(reading, _dense(reading.like) if out is None else out))
     problem: Problem | str = "its output is in a private format"
     if result.format is Format.ND:
         problem = operator.read_problem(call, result)
@@ -87,37 +88,38 @@ def winner_of(
 
 
 def launch(
-    reading: Reading, problem: Problem, winner: Winner, out: Tensor, result: Tensor
+    problem: Computation,
+    winner: Winner,
+    in_order: Sequence[Argument],
+    given: Sequence[Tensor],
+    results: Sequence[Tensor],
 ) -> tuple[Any, bool]:
     """The packed launch, if there can be one, and whether the kernel took it.
 
-    `out` is a view of `result` in the shape of `reading.like`.
+    Places count the tensors that the call was `given`, and then the `results` that it allocates.
     """
-    call, kernel, launcher = reading.call, winner.kernel, winner.launcher
+    kernel, launcher, packed = winner.kernel, winner.launcher, None
     assert kernel and launcher
-    a, b = call.a.value.tensor, call.b.value.tensor
-    bias, extras = (
-        call.bias and call.bias.value.tensor,
-        [x.value.tensor for x in call.extras.values()],
-    )
-    given = _as_kernels_see(reading, out), a, b, bias, problem.alpha, problem.beta, extras
-    places = [len(reading.tensors), *(operand.value.place for operand in call.inputs)]
-    packed = None
+    operands = Tensors.of(problem, [each.tensor for each in in_order]).for_kernel(problem)
     try:
-        packed = kernel.pack(*given, places=places, result=result)
-        if not dispatch.launches().enqueue(packed, *reading.tensors, result):
-            raise kernel.refusal(*given)
+        packed = kernel.pack(*operands, places=[each.place for each in in_order], results=results)
+        if not dispatch.launches().enqueue(packed, *given, *results):
+            raise kernel.refusal(*operands)
     except toolchain.KernelRefused as refusal:
         launcher.note(refusal)
         return packed, False
     return packed, True
 
 
-def _as_kernels_see(reading: Reading, out: Tensor) -> Tensor:
+def arguments_of(call: Call) -> Mapping[Role, Argument]:
+    return {role: each.value for role, each in call.by_role.items()}
+
+
+def as_kernels_see(reading: Reading, out: Tensor) -> Tensor:
     return out.view(-1, out.shape[-1]) if reading.call.folds_rows and out.numel() else out
 
 
-def _operand(place: int, tensor: Tensor) -> Operand:
+def operand(place: int, tensor: Tensor) -> Operand:
     return dataclasses.replace(Operand.of(tensor), value=Argument(place, tensor))
 
 
@@ -129,7 +131,7 @@ def _dense(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
-def _each_tensor(
+def each_tensor(
     change: Callable[[Tensor], Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """In the order of the schema, in which the dispatcher counts them too."""

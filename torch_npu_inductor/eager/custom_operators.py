@@ -1,5 +1,7 @@
 """The fused kernels as operators in `torch.ops.npu_inductor`, for callers without a compiler."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_npu_inductor import eager
 from torch_npu_inductor.compat import dispatcher, overrides
 from torch_npu_inductor.errors import Error
 
 if TYPE_CHECKING:
+    from torch_npu_inductor.eager.calls import Argument
     from torch_npu_inductor.eager.layers import Layer
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -25,17 +29,24 @@ class NoDerivative(Error, NotImplementedError):
     """A derivative was asked of one of these operators."""
 
 
-def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., "Layer"]], Any]:
+def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., Layer]], Any]:
     """Defines the operator of the same name as a function that says which layer a call is.
 
+    That gets an `Argument` for each tensor. From its first call on, eager mode serves the operator.
     Autocast treats one that `is_linear` as it does `F.linear`, and leaves the others alone.
     """
 
-    def define(describe: Callable[..., "Layer"]) -> Any:
+    def define(describe: Callable[..., Layer]) -> Any:
         def call(is_fake: bool, *args: Any, **kwargs: Any) -> Any:
+            from torch_npu_inductor.eager.calls import Argument, each_tensor
+
+            serving = None if is_fake else eager.current
+            placed, named = each_tensor(functools.partial(Argument, 0), args, kwargs)
             with overrides.no_autocast():
-                layer = describe(*args, **kwargs)
-                results = layer.unfused() if is_fake else layer.run()
+                layer = describe(*placed, **named)
+                if serving and serving.starts_to_serve(overload, describe):
+                    return overload(*args, **kwargs)
+                results = layer.unfused()
             return results if schema.endswith("[]") else results[0]
 
         name = f"npu_inductor::{describe.__name__}"
@@ -83,29 +94,33 @@ def _follow_autocast(overload: Any) -> None:
     _library.impl(overload, cast, "AutocastPrivateUse1")
 
 
-def _layer(x: Tensor, weights: Sequence[tuple[Tensor | None, ...]], **more: Any) -> "Layer":
+def _layer(x: Argument, weights: Sequence[tuple[Any, ...]], **more: Any) -> Layer:
     # Every process that is enabled defines the operators, and few call them.
     from torch_npu_inductor.eager.layers import Layer, Weight
 
-    layer = Layer(x, [Weight(*each) for each in weights], **more)  # type: ignore[arg-type]
-    rank = 2 if layer.group_list is None else 3
-    _require(x.device.type == "npu" and x.dim() > 0, f"x is {_shown(x)}. Give rows on npu")
+    layer, rows = Layer(x, [Weight(*each) for each in weights], **more), x.tensor
+    rank, shown = 3 if layer.group_list else 2, _shown(rows)
+    _require(rows.device.type == "npu" and rows.dim() > 0, f"x is {shown}. Give rows on npu")
     _require(bool(weights), "there are no weights. Give at least one")
-    for values, bias, scale in layer.weights:
-        fits = values.dim() == rank and values.shape[-2] == x.shape[-1]
-        _require(fits, f"x is {_shown(x)}, so a weight needs {rank} axes and a k of {x.shape[-1]}")
-        for row in (bias, scale):
-            is_row = row is None or row.shape == values.shape[-1:]
-            _require(is_row, f"a bias or scale needs the shape ({values.shape[-1]},) of its weight")
-    widths = [weight.values.shape[-1] for weight in layer.weights]
+    widths = []
+    for (_, values), *others in layer.weights:
+        fits = values.dim() == rank and values.shape[-2] == rows.shape[-1]
+        _require(fits, f"x is {shown}, so a weight needs {rank} axes and a k of {rows.shape[-1]}")
+        widths.append(n := values.shape[-1])
+        are_rows = all(row.tensor.shape == (n,) for row in others if row)
+        _require(are_rows, f"a bias or scale needs the shape ({n},) of its weight")
     if layer.activation:
         are_even = widths[0] % 2 == 0 if len(widths) == 1 else widths[0] == widths[1]
         _require(are_even, f"the weights have {widths} columns. Give the gate as many as the up")
-    if layer.residual is not None:
-        shape = *x.shape[:-1], widths[0]
-        is_alike = (layer.residual.shape, layer.residual.dtype) == (shape, x.dtype)
-        _require(is_alike, f"residual is {_shown(layer.residual)}. Give it the result's {shape}")
+    if layer.residual:
+        added, shape = layer.residual.tensor, (*rows.shape[:-1], widths[0])
+        is_alike = (added.shape, added.dtype) == (shape, rows.dtype)
+        _require(is_alike, f"residual is {_shown(added)}. Give it the result's {shape}")
     return layer
+
+
+def _transposed(weight: Argument) -> Argument:
+    return weight._replace(tensor=weight.tensor.t())
 
 
 def _require(holds: bool, otherwise: str) -> None:
@@ -117,11 +132,13 @@ def _shown(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
-def _gated(x: Tensor, activation: str, *given: Tensor | None) -> "Layer":
+def _gated(x: Argument, activation: str, *given: Argument | None) -> Layer:
     weight, up_weight, bias, up_bias = given
     _require(up_weight is not None or up_bias is None, "up_bias needs an up_weight")
     pairs = (weight, bias), (up_weight, up_bias)
-    return _layer(x, [(w.t(), b) for w, b in pairs if w is not None], activation=activation)
+    return _layer(
+        x, [(_transposed(w), b) for w, b in pairs if w is not None], activation=activation
+    )
 
 
 _GATED = "Tensor x, Tensor weight, Tensor? up_weight=None, Tensor? bias=None, Tensor? up_bias=None"
@@ -130,59 +147,60 @@ _W8A8 = "Tensor x, Tensor weight, Tensor scale, Tensor? bias=None"
 
 @_operator("(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]", is_linear=True)
 def multi_linear(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None
-) -> "Layer":
+    x: Argument, weights: Sequence[Argument], biases: Sequence[Argument | None] | None = None
+) -> Layer:
     biases = [None] * len(weights) if biases is None else biases
     _require(len(biases) == len(weights), "give a bias, or None, for each weight")
-    return _layer(x, [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)])
+    return _layer(x, list(zip(map(_transposed, weights), biases, strict=True)))
 
 
 @_operator(f"({_GATED}) -> Tensor", is_linear=True)
 def swiglu_linear(
-    x: Tensor,
-    weight: Tensor,
-    up_weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-) -> "Layer":
+    x: Argument,
+    weight: Argument,
+    up_weight: Argument | None = None,
+    bias: Argument | None = None,
+    up_bias: Argument | None = None,
+) -> Layer:
     return _gated(x, "silu", weight, up_weight, bias, up_bias)
 
 
 @_operator(f'({_GATED}, str approximate="none") -> Tensor', is_linear=True)
 def geglu_linear(
-    x: Tensor,
-    weight: Tensor,
-    up_weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
+    x: Argument,
+    weight: Argument,
+    up_weight: Argument | None = None,
+    bias: Argument | None = None,
+    up_bias: Argument | None = None,
     approximate: str = "none",
-) -> "Layer":
+) -> Layer:
     _require(approximate in _GELUS, f"approximate is {approximate!r}. Use 'none' or 'tanh'")
     return _gated(x, _GELUS[approximate], weight, up_weight, bias, up_bias)
 
 
 @_operator(f"({_W8A8}, Tensor? residual=None) -> Tensor")
 def w8a8_linear(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-) -> "Layer":
+    x: Argument,
+    weight: Argument,
+    scale: Argument,
+    bias: Argument | None = None,
+    residual: Argument | None = None,
+) -> Layer:
     return _layer(x, [(weight, bias, scale)], residual=residual)
 
 
 @_operator(f"({_W8A8}) -> Tensor")
 def w8a8_swiglu_linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None
-) -> "Layer":
+    x: Argument, weight: Argument, scale: Argument, bias: Argument | None = None
+) -> Layer:
     return _layer(x, [(weight, bias, scale)], activation="silu")
 
 
 @_operator("(Tensor x, Tensor weight, Tensor group_list, int group_list_type=0) -> Tensor")
 def grouped_swiglu(
-    x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int = 0
-) -> "Layer":
+    x: Argument, weight: Argument, group_list: Argument, group_list_type: int = 0
+) -> Layer:
     _require(group_list_type in (0, 1), "group_list_type must be 0, for ends, or 1, for sizes")
+    _require(group_list.tensor.dim() == 1, "group_list needs one axis")
     groups = {"group_list": group_list, "lists_sizes": group_list_type == 1}
     return _layer(x, [(weight,)], activation="silu", **groups)

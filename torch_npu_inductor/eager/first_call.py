@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from catlass_templates.problem import Format
+from catlass_templates.graph.fusion import Fusion
+from catlass_templates.problem import Format, Role
+from torch_npu_inductor.compat.dispatcher import schema_of
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.formats import format_of
 from torch_npu_inductor.eager import calls
@@ -18,6 +20,7 @@ from torch_npu_inductor.eager.forms import (
     backward_products,
     double_backward,
 )
+from torch_npu_inductor.eager.layers import as_rows
 from torch_npu_inductor.eager.winners import Winner, Winners
 from torch_npu_inductor.toolchain import dispatch
 
@@ -42,6 +45,8 @@ class FirstCall:
     def serve(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
         target, writes = self._form.target, self._form.writes
         out = kwargs.pop("out") if writes == "out" else None
+        if self._form.describe:
+            return self._layer(args, kwargs)
         if target is aten.matmul_backward.default:
             return self._backward(*args)
         if target is DOUBLE_BACKWARD:
@@ -80,16 +85,51 @@ class FirstCall:
         found = calls.winner_of(reading, out, self._winners)
         if found is None or not self._is_ours(found[1]):
             return self.to_vendor()
-        if result is None or out is None:
-            result = torch.empty(shape, dtype=like.dtype, device=device)
-            out = result.view(like.shape)
-        packed, is_queued = calls.launch(reading, *found, out, result)
-        if self._is_final and not reading.has_copies:
-            # A refusal that has been reported need not come back here.
-            self._native.answer(packed, is_queued)
-        if not is_queued:
+        given, new = [*reading.tensors], []
+        if result is None:
+            new.append(result := torch.empty(shape, dtype=like.dtype, device=device))
+        else:
+            given.append(result)
+        out = calls.as_kernels_see(reading, result.view(like.shape) if out is None else out)
+        outputs = [calls.Argument(len(reading.tensors), out)]
+        in_order = Fusion.of(found[0]).in_order([calls.arguments_of(reading.call)], (), outputs)
+        self._is_final &= not reading.has_copies
+        if not self._launch(*found, in_order, given, new):
             return None
         return [result] if reading.operator.returns_list else result
+
+    def _layer(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        given: list[Tensor] = []
+
+        def numbered(tensor: Tensor) -> calls.Argument:
+            given.append(tensor)
+            return calls.Argument(len(given) - 1, tensor)
+
+        assert self._form.describe
+        args_, kwargs = calls.each_tensor(numbered, args, kwargs)
+        layer = self._form.describe(*args_, **kwargs)
+        if layer.is_overridden():  # That may end at any time, so it is not remembered.
+            return None
+        declared = layer.declared()
+        winner = declared and self._winners.find(declared.fusion, layer.x.tensor.device)
+        if not (declared and winner and self._is_ours(winner)):
+            return self.to_vendor()
+        (fusion, operands, inputs), x = declared, layer.x.tensor
+        for place, rows in (operands[0][Role.A], *inputs):
+            self._is_final &= rows.data_ptr() == given[place].data_ptr()
+            given[place] = rows
+        widths = (fusion.shape_of(store)[1] for store in fusion.stores)
+        new = [x.new_empty((*x.shape[:-1], n)) for n in widths]
+        outputs = [calls.Argument(len(given) + i, as_rows(each)) for i, each in enumerate(new)]
+        if not self._launch(fusion, winner, fusion.in_order(operands, inputs, outputs), given, new):
+            return None
+        return new if str(schema_of(self._form.overload)).endswith("[]") else new[0]
+
+    def _launch(self, *arguments: Any) -> bool:
+        packed, is_queued = calls.launch(*arguments)
+        if self._is_final:  # A refusal that has been reported need not come back here.
+            self._native.answer(packed, is_queued)
+        return is_queued
 
     def _matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Any:
         product = as_product(a, b) if _can_be_viewed(a, b) else None

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,11 +19,15 @@ DOUBLE_BACKWARD = torch.ops.npu.matmul_double_backward.default
 
 @dataclass(frozen=True)
 class Form:
-    """`overload` does what `target` does. It writes to its last argument, its first or neither."""
+    """`overload` does what `target` does. It writes to its last argument, its first or neither.
+
+    One of our own operators has a function that can `describe` a call as a `Layer`.
+    """
 
     overload: Any
     target: Any
     writes: Literal["out", "self"] | None = None
+    describe: Callable[..., Any] | None = None
 
 
 def forms() -> list[Form]:

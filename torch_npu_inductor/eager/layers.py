@@ -1,107 +1,94 @@
-"""Linear layers of one input, with what surrounds them, on real tensors: fused if that wins."""
+"""Linear layers of one input, with what surrounds them: as a fusion, and unfused."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from catlass_templates import Problem, Strides, products
-from catlass_templates.epilogue_tree import PRODUCT, Node, product
-from catlass_templates.problem import Extra, Format, Output
-from torch_npu_inductor import eager, settings
+from catlass_templates import Problem, Strides
+from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
+from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.problem import Format, Role
+from catlass_templates.usual_problems import GROUPED_MATMUL, QUANT_MATMUL
 from torch_npu_inductor.compat import overrides
-from torch_npu_inductor.compat.npu import matmul_settings
-from torch_npu_inductor.device.formats import format_of
-from torch_npu_inductor.eager import calls
-from torch_npu_inductor.ops import Operand, epilogues
+from torch_npu_inductor.eager.calls import Argument, arguments_of, operand
+from torch_npu_inductor.ops import Call, Operand, Operator, epilogues, operators
 from torch_npu_inductor.ops.mm import strides_of
-from torch_npu_inductor.runtime import Launcher
 
 aten, npu = torch.ops.aten, torch.ops.npu
-_MOST_SIGNATURES = 4096
 
 
 class Weight(NamedTuple):
     """`values` are `[k, n]`, or `[groups, k, n]`. With a scale they are int8."""
 
-    values: Tensor
-    bias: Tensor | None = None
-    scale: Tensor | None = None
+    values: Argument
+    bias: Argument | None = None
+    scale: Argument | None = None
+
+
+class Declared(NamedTuple):
+    fusion: Fusion
+    operands: list[Mapping[Role, Argument]]
+    inputs: list[Argument]
 
 
 @dataclass
 class Layer:
     """With an `activation`, it is a gated unit: of two weights, or of the halves of one."""
 
-    x: Tensor
+    x: Argument
     weights: Sequence[Weight]
     activation: str | None = None
-    residual: Tensor | None = None
-    group_list: Tensor | None = None
+    residual: Argument | None = None
+    group_list: Argument | None = None
     lists_sizes: bool = False
 
+    def declared(self) -> Declared | None:
+        """None if its matmuls make no problems, or there is nothing to fuse."""
+        given = (x for x in (self.x, self.residual) if x)
+        a, *added = (operand(place, as_rows(tensor)) for place, tensor in given)
+        calls = [self._call(a, weight) for weight in self.weights]
+        matmuls = []
+        for call, weight in zip(calls, self.weights, strict=True):
+            out = _dense(a, a.dtype, a.shape[0], call.b.shape[-1])
+            if not isinstance(found := self._operator(weight).read_problem(call, out), Problem):
+                return None
+            matmuls.append(found)
+        prologue = Quantise(a.element, strides_of(a)) if self._is_int8 else None
+        fusion = Fusion.side_by_side(matmuls, prologue)
+        if self.activation or added:
+            n = matmuls[0].n * len(matmuls) // (2 if self.activation else 1)
+            stores = (Store(self._root, a.element, Strides(0, n, 1)),)
+            inputs = tuple(Input(x.element, strides_of(x)) for x in added)
+            fusion = dataclasses.replace(fusion, stores=stores, inputs=inputs)
+        if a.format is not Format.ND or fusion == Fusion.of(matmuls[0]):
+            return None
+        return Declared(fusion, list(map(arguments_of, calls)), [x.value for x in added])
+
     def unfused(self) -> list[Tensor]:
-        """With torch_npu's operators. It takes fake tensors too, and raises for a bad call."""
-        rows = self._rows(self.x)
-        given = npu.npu_dynamic_quant(rows) if self._is_int8 else (rows, None)
-        each = (self._call(weight, *given) for weight in self.weights)
-        results = [target(*args, **kwargs) for target, args, kwargs in each]
-        results = [x if isinstance(x, Tensor) else x[0] for x in results]
+        """It takes fake tensors too, and raises for a bad call."""
+        x = self.x.tensor
+        a, tokens = npu.npu_dynamic_quant(as_rows(x)) if self._is_int8 else (as_rows(x), None)
+        results = [self._product(a, tokens, weight) for weight in self.weights]
         if self.activation == "silu" and len(results) == 1:
             results = [npu.npu_swiglu(results[0])]
         elif self.activation:
             halves = results[0].chunk(2, -1) if len(results) == 1 else results
-            results = [epilogues.as_written(self._root, halves, ())]
-        elif self.residual is not None:
-            results = [results[0] + self._rows(self.residual)]
-        return list(map(self._like_x, results))
-
-    def run(self) -> list[Tensor]:
-        inputs, serving = self._inputs(), eager.current
-        found = _launchers(serving).find(self, inputs) if serving else None
-        if found is None:
-            return self.unfused()
-        launcher, widths = found
-        out, *others = (self.x.new_empty(len(inputs[0]), n) for n in widths)
-        launcher(*inputs, *others, out=out)
-        return list(map(self._like_x, (out, *others)))
-
-    def problem(self) -> Problem | None:
-        """None if its matmuls make none, or there is nothing to fuse."""
-        rows = a = self._rows(self.x)
-        tokens, plains = None, list[Problem]()
-        if self._is_int8:
-            a, tokens = (
-                rows.new_empty(rows.shape, dtype=torch.int8),
-                rows.new_empty(len(rows)).float(),
-            )
-        for weight in self.weights:
-            reading = calls.read(*self._call(weight, a, tokens))
-            plain = reading.operator.read_problem(reading.call, Operand.of(reading.like))
-            if isinstance(plain, str):
-                return None
-            plains.append(plain)
-        if self._is_int8:
-            given = Operand.of(rows)
-            plains[0] = products.quantising(plains[0], given.element, strides_of(given))
-        if not self.activation and self.residual is None:
-            problem = products.side_by_side(*plains)
-            return problem if problem.is_fused else None
-        n = plains[0].n // 2 if self.activation and len(plains) == 1 else plains[0].n
-        output = Output(self._root, plains[0].rounds_products_to, n, Strides(0, n, 1))
-        added = [Operand.of(self._rows(x)) for x in (self.residual,) if x is not None]
-        inputs = [Extra(x.element, strides_of(x)) for x in added]
-        return products.with_epilogue(products.with_weights(*plains), [output], inputs)
+            results = [
+                epilogues.as_written(self._root, dict(zip(self._gates, halves, strict=True)))
+            ]
+        elif self.residual:
+            results = [results[0] + as_rows(self.residual.tensor)]
+        return [y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1]) for y in results]
 
     def is_overridden(self) -> bool:
         """Whether the program has its own kernel for any operator that a fused one stands for."""
-        parts = [self._call(weight, self.x, None)[0] for weight in self.weights]
+        parts = [self._operator(weight).targets[0] for weight in self.weights]
         parts += [npu.npu_dynamic_quant.default] * self._is_int8
-        parts += [aten.add.Tensor] * (self.residual is not None)
+        parts += [aten.add.Tensor] * bool(self.residual)
         if self.activation:
             parts += [npu.npu_swiglu.default, aten.silu.default, aten.gelu.default, aten.mul.Tensor]
         return any(map(overrides.kernels_of_program, set(parts)))
@@ -111,85 +98,47 @@ class Layer:
         return self.weights[0].scale is not None
 
     @property
+    def _gates(self) -> tuple[Node, ...]:
+        return HALVES if len(self.weights) == 1 else (PRODUCT, product(1))
+
+    @property
     def _root(self) -> Node:
         if self.activation:
-            return Node("mul", (Node(self.activation, (PRODUCT,)), product(1)))
+            return Node("mul", (Node(self.activation, self._gates[:1]), self._gates[1]))
         return Node("add", (PRODUCT, Node("extra", value=0)))
 
-    def _call(
-        self, weight: Weight, a: Tensor, tokens: Tensor | None
-    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        b, bias, scale = weight
-        if self.group_list is not None:
-            options = {"split_item": 2, "group_type": 0, "group_list_type": int(self.lists_sizes)}
-            return (
-                npu.npu_grouped_matmul.default,
-                ([a], [b]),
-                {"group_list": self.group_list, **options},
-            )
+    def _operator(self, weight: Weight) -> Operator:
+        plain = QUANT_MATMUL if weight.scale else "addmm" if weight.bias else "mm"
+        return operators()[GROUPED_MATMUL if self.group_list else plain]
+
+    def _call(self, a: Operand, weight: Weight) -> Call:
+        b, bias, scale, listed = (x and operand(*x) for x in (*weight, self.group_list))
+        assert b is not None
+        if listed:
+            call = Call(a, b, None, {Role.GROUP_LIST: listed}, listed.shape[0])
+            return dataclasses.replace(call, lists_sizes=self.lists_sizes)
+        if scale:
+            extras = {Role.SCALE: scale, Role.TOKEN_SCALE: _dense(a, torch.float32, a.shape[0])}
+            return Call(_dense(a, torch.int8, *a.shape), b, bias, extras)
+        return Call(a, b, bias)
+
+    def _product(self, a: Tensor, tokens: Tensor | None, weight: Weight) -> Tensor:
+        b, bias, scale = (x and x.tensor for x in weight)
+        options: dict[str, Any] = {"split_item": 2, "group_type": 0}
+        if self.group_list:
+            options |= {"group_list": self.group_list.tensor}
+            options |= {"group_list_type": int(self.lists_sizes)}
+            return npu.npu_grouped_matmul([a], [b], **options)[0]
         if scale is not None:
-            scaling = {"pertoken_scale": tokens, "bias": bias, "output_dtype": self.x.dtype}
-            return npu.npu_quant_matmul.default, (a, b, scale), scaling
-        return (
-            (aten.mm.default, (a, b), {})
-            if bias is None
-            else (aten.addmm.default, (bias, a, b), {})
-        )
-
-    def _inputs(self) -> list[Tensor]:
-        """In the order of a launch."""
-        (b, bias, scale), *others = self.weights
-        residual = None if self.residual is None else self._rows(self.residual)
-        more = (tensor for weight in others for tensor in weight)
-        given = self._rows(self.x), b, bias, self.group_list, scale, *more, residual
-        return [tensor for tensor in given if tensor is not None]
-
-    def _rows(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
-
-    def _like_x(self, rows: Tensor) -> Tensor:
-        return rows if self.x.dim() == 2 else rows.view(*self.x.shape[:-1], rows.shape[-1])
+            options = {"pertoken_scale": tokens, "output_dtype": self.x.tensor.dtype}
+            return npu.npu_quant_matmul(a, b, scale, bias=bias, **options)
+        return aten.mm(a, b) if bias is None else aten.addmm(bias, a, b)
 
 
-class _Launchers:
-    """The launcher and the outputs' widths for each kind of call, from one `enable()` on."""
-
-    def __init__(self, serving: eager.Serving) -> None:
-        self._fuses, self._winners = serving.settings.fuse_epilogues, serving.winners
-        self._known: dict[Hashable, tuple[Launcher, list[int]] | None] = {}
-        overrides.after_each_registration(self._known.clear, serving.undo)
-
-    def find(self, layer: Layer, inputs: list[Tensor]) -> tuple[Launcher, list[int]] | None:
-        layouts = tuple((x.shape, x.stride(), x.dtype, x.device, format_of(x)) for x in inputs)
-        absent = tuple(x is None for weight in layer.weights for x in weight)
-        switches = (
-            torch.are_deterministic_algorithms_enabled(),
-            settings.is_batch_invariant(),
-            layer.x.dtype is torch.float32 and matmul_settings.allow_hf32,
-        )
-        key = layouts, absent, layer.activation, layer.lists_sizes, switches
-        with contextlib.suppress(KeyError):
-            return self._known[key]
-        if layer.is_overridden():  # That may end at any time, so it is not remembered.
-            return None
-        problem, found, is_final = self._problem(layer, inputs), None, True
-        if problem:
-            winner = self._winners.find(problem, layer.x.device)
-            if winner.launcher:
-                found = winner.launcher, [out.n for out in problem.outputs]
-            is_final = winner.is_final
-        if len(self._known) >= _MOST_SIGNATURES:
-            self._known.clear()
-        if is_final:
-            self._known[key] = found
-        return found
-
-    def _problem(self, layer: Layer, inputs: list[Tensor]) -> Problem | None:
-        is_usable = self._fuses and inputs[0].numel() and format_of(inputs[0]) is Format.ND
-        try:
-            return layer.problem() if is_usable else None
-        except calls.Unreadable:  # The unfused operators will say what is wrong.
-            return None
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
 
 
-_launchers: Callable[[eager.Serving], _Launchers] = functools.lru_cache(maxsize=1)(_Launchers)
+def _dense(beside: Operand, dtype: torch.dtype, *shape: int) -> Operand:
+    strides = *shape[1:], 1
+    return dataclasses.replace(beside, shape=shape, strides=strides, dtype=dtype)

@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,39 +12,57 @@ from torch_npu_inductor.compat import dispatcher, npu, overrides
 from torch_npu_inductor.eager.first_call import FirstCall
 from torch_npu_inductor.eager.forms import Form, forms
 from torch_npu_inductor.eager.winners import Winners
+from torch_npu_inductor.errors import SetupError
+from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.toolchain import dispatch
 
 _lock = threading.RLock()
 _left_in_place: list[contextlib.ExitStack] = []
 
 
-def install(winners: Winners, undo: contextlib.ExitStack) -> None:
-    dispatch.launches()  # If it cannot be built, that is an error now.
-    table = _Table(winners)
-    for form in forms():
-        table.places.append(place := _Place(form, table))
-        undo.callback(place.leave)
-    allowed_hf32 = npu.matmul_settings.allow_hf32
-
-    def forget_if_precision_changed() -> None:
-        nonlocal allowed_hf32
-        if allowed_hf32 != npu.matmul_settings.allow_hf32:
-            allowed_hf32 = not allowed_hf32
-            table.forget_answers()
-
-    overrides.after_each_option(forget_if_precision_changed, undo)
-
-
-class _Table:
+class Table:
     """`ours` has our own kernel for each overload that we serve, whatever is registered over it."""
 
-    def __init__(self, winners: Winners) -> None:
-        self.winners, self.ours = winners, dict[Any, Any]()
-        self.places: list[_Place] = []
+    def __init__(self, winners: Winners, undo: contextlib.ExitStack) -> None:
+        self.winners, self.ours, self._undo = winners, dict[Any, Any](), undo
+        self._places: list[_Place] = []
+        self._own: set[Any] = set()
+        self._allowed_hf32 = npu.matmul_settings.allow_hf32
+        overrides.after_each_option(self._forget_if_precision_changed, undo)
+
+    def add_vendors(self) -> None:
+        dispatch.launches()  # If it cannot be built, that is an error now.
+        for form in forms():
+            self._add(form)
+
+    def add_own(self, overload: Any, describe: Callable[..., Any]) -> bool:
+        """Whether that is news."""
+        with _lock:
+            if overload in self._own:
+                return False
+            if not self._own:  # A program may override an operator that they stand for.
+                overrides.after_each_registration(self.forget_answers, self._undo)
+            self._own.add(overload)
+            try:
+                dispatch.launches()
+                self._add(Form(overload, overload, describe=describe))
+            except (SetupError, CompileError) as error:
+                warnings.warn(f"{overload.name()} runs unfused. {error}", stacklevel=1)
+                return False
+            return True
 
     def forget_answers(self) -> None:
-        for place in self.places:
+        for place in self._places:
             place.forget_answers()
+
+    def _add(self, form: Form) -> None:
+        self._places.append(place := _Place(form, self))
+        self._undo.callback(place.leave)
+
+    def _forget_if_precision_changed(self) -> None:
+        if self._allowed_hf32 != npu.matmul_settings.allow_hf32:
+            self._allowed_hf32 = not self._allowed_hf32
+            self.forget_answers()
 
 
 class _Place:
@@ -51,7 +71,7 @@ class _Place:
     Over an earlier one we only pass calls on, and start to serve once it has been removed.
     """
 
-    def __init__(self, form: Form, table: _Table) -> None:
+    def __init__(self, form: Form, table: Table) -> None:
         self._form, self._table, self._undo = form, table, contextlib.ExitStack()
         self._override: Any = None
         self._has_left = False

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from catlass_templates import Problem
+from catlass_templates import Problem, Strides
+from catlass_templates.graph.fusion import Computation, first_matmul
 from torch_npu_inductor import results, toolchain
 from torch_npu_inductor.compat.overrides import as_on_a_new_thread
 from torch_npu_inductor.device import DeviceManager
@@ -23,9 +24,10 @@ from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.tuning import identity, size_ranges, switches
 from torch_npu_inductor.tuning.measure import turn
 from torch_npu_inductor.tuning.measure.bench import FAILED_TO_RUN
-from torch_npu_inductor.tuning.offer import Choices, Offer
+from torch_npu_inductor.tuning.offer import Offer
 from torch_npu_inductor.tuning.store import differences
 from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
+from torch_npu_inductor.tuning.tunables import tunable_for
 from torch_npu_inductor.tuning.tuner import Decision, Tuner
 
 _DETERMINISTIC = "deterministic algorithms are on, which forbids choosing by measurement"
@@ -71,7 +73,7 @@ class Winners:
         self._places: dict[object, int] = {}
         self._untuned_reported = 0
 
-    def find(self, problem: Problem, device: torch.device) -> Winner:
+    def find(self, problem: Computation, device: torch.device) -> Winner:
         """Tunes the problem's bucket if need be. Raises `NotTuned` in strict mode."""
         own = contextvars.copy_context()
         if threading.current_thread() is self._owner:
@@ -80,7 +82,7 @@ class Winners:
         def with_own_switches() -> Winner:
             for variable, value in own.items():
                 variable.set(value)
-            changes: Any = {"has_compiler": not problem.is_fused, "way_in": "eager"}
+            changes: Any = {"has_compiler": isinstance(problem, Problem), "way_in": "eager"}
             offer = dataclasses.replace(switches.offer(), **changes)
             return self._find(_with_one_row_plain(problem), DeviceManager(device), offer)
 
@@ -98,8 +100,8 @@ class Winners:
     def _bucket(self, m: int) -> int:
         return size_ranges.serving(self._settings.dynamic_m, m)
 
-    def _find(self, problem: Problem, manager: DeviceManager, offer: Offer) -> Winner:
-        bucket = size_ranges.with_m(problem, self._bucket(problem.m))
+    def _find(self, problem: Computation, manager: DeviceManager, offer: Offer) -> Winner:
+        bucket = size_ranges.with_m(problem, self._bucket(first_matmul(problem).m))
         if problem != bucket and self._has_own_entry(problem, bucket, manager):
             reason = "its entry for this very m is of no use, so its bucket's winner serves it"
             stored = dataclasses.replace(offer, why_only_stored=reason)
@@ -113,13 +115,15 @@ class Winners:
             why_not = _DETERMINISTIC
         return self._once(bucket, manager, dataclasses.replace(offer, why_only_stored=why_not))
 
-    def _has_own_entry(self, problem: Problem, bucket: Problem, manager: DeviceManager) -> bool:
+    def _has_own_entry(
+        self, problem: Computation, bucket: Computation, manager: DeviceManager
+    ) -> bool:
         own = self._remoteness(problem, manager)
         if own in (0, math.inf):
             return own == 0
         return self._settings.mode != "tune" and own <= self._remoteness(bucket, manager)
 
-    def _remoteness(self, problem: Problem, manager: DeviceManager) -> float:
+    def _remoteness(self, problem: Computation, manager: DeviceManager) -> float:
         """In how many conditions its nearest entry differs. Infinite if this chip has none."""
         path = self._settings.tuning_file
         if not (path and (file := open_tuning_file(path)).entries_of(problem)):
@@ -130,15 +134,15 @@ class Winners:
         return len(found.conditions) if found and not found.hard else math.inf
 
     def _passed_over(
-        self, problem: Problem, manager: DeviceManager, reason: str, is_final: bool = True
+        self, problem: Computation, manager: DeviceManager, reason: str, is_final: bool = True
     ) -> Winner:
         """All that are passed over for one reason share an entry of the report."""
-        choices = Choices(problem, manager, Offer(why_no_catlass=reason, has_compiler=False))
-        result = choices.untuned(reason)
+        offer = Offer(why_no_catlass=reason, has_compiler=False)
+        result = tunable_for(problem, manager, offer).untuned(reason)
         self._report((result.op, result.dtype, reason), result)
         return Winner(result, operator_for(problem).vendor_name, is_final=is_final)
 
-    def _once(self, problem: Problem, manager: DeviceManager, offer: Offer) -> Winner:
+    def _once(self, problem: Computation, manager: DeviceManager, offer: Offer) -> Winner:
         key = problem, manager.device, offer
         with self._lock:
             deciding = self._deciding.setdefault(key, threading.RLock())
@@ -155,7 +159,7 @@ class Winners:
             deciding.release()
 
     def _decide(
-        self, key: object, problem: Problem, manager: DeviceManager, offer: Offer, attempt: int
+        self, key: object, problem: Computation, manager: DeviceManager, offer: Offer, attempt: int
     ) -> Winner:
         tuner, vendor_name = Tuner.as_switched(self._settings), operator_for(problem).vendor_name
         decision = tuner.tune(problem, manager.device, offer)
@@ -165,7 +169,7 @@ class Winners:
             _announce(problem, decision)
         place, launcher = self._report(key, decision.result), None
         if decision.kernel:
-            plan = Plan(problem, manager.name, ((problem.m, decision.kernel.binary),))
+            plan = Plan(problem, manager.name, ((decision.result.m, decision.kernel.binary),))
             launcher = Launcher(plan, place)
         is_lasting = tuner.is_repeatable or decision.result.source != "untuned"
         is_final = is_lasting or not manager.is_capturing()
@@ -189,12 +193,23 @@ class Winners:
             return self._places[key]
 
 
-def _with_one_row_plain(problem: Problem) -> Problem:
+def _with_one_row_plain(problem: Any) -> Any:
     """A single row's stride means nothing."""
-    if problem.m > 1:
+    first = first_matmul(problem)
+
+    def plain(strides: Strides, columns: int) -> Strides:
+        return strides._replace(row=columns * max(strides.column, 1))
+
+    if first.m > 1:
         return problem
-    a = problem.a._replace(row=problem.k * max(problem.a.column, 1))
-    return dataclasses.replace(problem, a=a, out=problem.out._replace(row=problem.outputs[0].n))
+    if isinstance(problem, Problem):
+        return dataclasses.replace(
+            problem, a=plain(first.a, first.k), out=plain(first.out, first.n)
+        )
+    rows = problem.prologue
+    rows = rows and dataclasses.replace(rows, strides=plain(rows.strides, first.k))
+    matmuls = tuple(map(_with_one_row_plain, problem.matmuls))
+    return dataclasses.replace(problem, matmuls=matmuls, prologue=rows)
 
 
 def _why_vendor_refused(result: TuningResult) -> str | None:
@@ -209,7 +224,7 @@ def _on_vendor(result: TuningResult, name: str, reason: str) -> TuningResult:
     return dataclasses.replace(result, reason=reason, **changes)
 
 
-def _announce(problem: Problem, decision: Decision) -> None:
+def _announce(problem: Computation, decision: Decision) -> None:
     result = decision.result
     line = f"torch-npu-inductor: {problem.label}: {result.kernel}"
     if result.time_us and result.aten_time_us:

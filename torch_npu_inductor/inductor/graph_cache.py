@@ -13,14 +13,13 @@ from typing import Any
 import msgspec
 import torch
 
-from catlass_templates import Problem
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.inductor import bundles_graphs, tree_leaves
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.inductor import hints, switches
 from torch_npu_inductor.tuning import identity
-from torch_npu_inductor.tuning.store.file_format import problem_fields
+from torch_npu_inductor.tuning.store.file_format import problem_fields, problem_in
 from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 from torch_npu_inductor.tuning.switches import backends
 from torch_npu_inductor.tuning.tuner import Tuner
@@ -68,9 +67,8 @@ def still_holds(cached_graph: Any) -> bool:
     if config.unsafe_skip_cache_dynamic_shape_guards:  # As when a standalone artifact is loaded.
         return True
     if path and (note := re.search(rf"^{_RESTS_ON} (\w+) (.*)$", code, re.MULTILINE)):
-        return note[1] == open_tuning_file(path).digest(
-            msgspec.json.decode(note[2], type=list[Problem])
-        )
+        lines = msgspec.json.decode(note[2], type=list[msgspec.Raw])
+        return note[1] == open_tuning_file(path).digest(problem_in(bytes(x)) for x in lines)
     return _PROVISIONAL not in code
 
 

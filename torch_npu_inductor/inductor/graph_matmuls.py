@@ -7,7 +7,7 @@ and what `report()` needs.
 from collections.abc import Mapping
 from typing import Any
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import results
 from torch_npu_inductor.inductor import arguments, compiled, graph_cache, log, switches
 from torch_npu_inductor.results import TuningResult
@@ -19,7 +19,8 @@ _ATTRIBUTE = "npu_inductor_matmuls"
 _IMPORTS = (
     "from catlass_templates import KernelSource",
     "from catlass_templates.epilogue_tree import Node",
-    "from catlass_templates.problem import DType, Extra, Format, Output, Problem, Role, Strides",
+    "from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store",
+    "from catlass_templates.problem import DType, Extra, Format, Problem, Role, Strides",
     f"import {compiled.__name__} as npu_inductor",
 )
 
@@ -55,7 +56,7 @@ class GraphMatmuls:
     def add_call(
         self,
         result: TuningResult,
-        problem: Problem,
+        problem: Computation,
         kernels: Mapping[int, CatlassChoice | None],
         device: str,
     ) -> str:

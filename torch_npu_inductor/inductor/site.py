@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, first_matmul
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.inductor import (
@@ -40,22 +41,26 @@ def why_not_tuned() -> str | None:
 
 @dataclass(frozen=True)
 class Site:
-    """`call` has its operands in memory, and `layout` is the output's.
+    """A matmul, or a fusion that starts with it. `call` has its operands in memory.
 
-    `more_inputs` are the further weights' and an epilogue's, and `more_layouts` are the further
-    outputs'. Strict mode does without a site that `is_optional`.
+    `layout` is the first output's, and `more_layouts` are the others'. `fused_inputs` are all that
+    a fusion reads, in order. Strict mode does without a site that `is_optional`.
     """
 
-    problem: Problem
+    problem: Any
     call: Call
     layout: ir.Layout
-    more_inputs: Sequence[Any] = ()
     is_optional: bool = False
+    fused_inputs: Sequence[Operand] = ()
     more_layouts: Sequence[ir.Layout] = ()
 
     @property
     def inputs(self) -> list[Any]:
-        return [*(operand.value for operand in self.call.inputs), *self.more_inputs]
+        return [operand.value for operand in self.fused_inputs or self.call.inputs]
+
+    @property
+    def m(self) -> int:
+        return first_matmul(self.problem).m
 
     def tune(self, others: tuple[Choice, ...] = ()) -> Decision:
         """Tunes it at the hinted sizes."""
@@ -69,17 +74,17 @@ class Site:
 
     def tune_other_ranges(self) -> dict[int, Decision]:
         """For a dynamic m, the decision at each m but the hinted one."""
-        m = self.layout.size[-2]
+        m = self.call.a.value.get_size()[-2]
         if not getattr(m, "free_symbols", None):
             return {}
         bounds = V.graph.sizevars.shape_env.bound_sympy(m)
         sizes = size_ranges.covering(settings.current().dynamic_m, bounds.lower, bounds.upper)
         # An epilogue that is fused at the hinted size is fused at all: its own kernel is gone.
-        changes = {"must_fuse": self.problem.is_fused, "is_optional": True}
+        changes = {"must_fuse": bool(self.fused_inputs), "is_optional": True}
         return {
             size: self._tune(size_ranges.with_m(self.problem, size), **changes)
             for size in sizes
-            if size != self.problem.m
+            if size != self.m
         }
 
     def emit(self, decision: Decision) -> Any | None:
@@ -88,7 +93,7 @@ class Site:
 
     def emit_all(self, decision: Decision) -> list[Any]:
         """The same, with each of the call's outputs."""
-        decisions = dict(sorted({**self.tune_other_ranges(), self.problem.m: decision}.items()))
+        decisions = dict(sorted({**self.tune_other_ranges(), self.m: decision}.items()))
         result, matmuls = decision.result, GraphMatmuls.of(V.graph)
         if len(decisions) > 1:
             result = dataclasses.replace(result, ranges=tuple(d.result for d in decisions.values()))
@@ -99,14 +104,14 @@ class Site:
         name = matmuls.add_call(result, self.problem, kernels, str(self.layout.device))
         return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
-    def _tune(self, problem: Problem, **changes: Any) -> Decision:
+    def _tune(self, problem: Computation, **changes: Any) -> Decision:
         matmuls = GraphMatmuls.of(V.graph)
         changes = {"is_optional": self.is_optional, "way_in": matmuls.way_in, **changes}
-        offer = dataclasses.replace(switches.offer(problem), **changes)
+        offer = dataclasses.replace(switches.offer(first_matmul(problem)), **changes)
         with _real_tensors():
             decision = matmuls.tuner.tune(problem, self.layout.device, offer)
         matmuls.seconds += decision.seconds
-        log.write_table(self.inputs, self.layout, decision, problem.m != self.problem.m)
+        log.write_table(self.inputs, self.layout, decision, problem != self.problem)
         return decision
 
 

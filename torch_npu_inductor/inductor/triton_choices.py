@@ -8,7 +8,7 @@ from typing import Any
 
 from triton.errors import TritonError
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from catlass_templates.problem import Format
 from torch_npu_inductor.compat.inductor import ir, lowering, npu_triton_templates, realize_inputs
 from torch_npu_inductor.inductor.benchmarking import move_request
@@ -36,7 +36,7 @@ class TritonChoice(Choice):
             raise Rejected(f"it did not compile: {error}", faulty=False) from None
 
     @contextlib.contextmanager
-    def bind(self, problem: Problem, tensors: Tensors) -> Iterator[Launch]:
+    def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
         request = copy.copy(self.request)
         move_request(request, tensors.out.device)
         try:

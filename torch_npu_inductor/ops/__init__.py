@@ -3,8 +3,9 @@
 import functools
 import importlib
 import pkgutil
+from typing import Any
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.ops.fused import FusedOperator
 from torch_npu_inductor.ops.operands import Tensors
@@ -21,14 +22,8 @@ def operators() -> dict[str, Operator]:
     return {each.name: each for module in modules for each in getattr(module, "OPERATORS", ())}
 
 
-def operator_for(problem: Problem) -> Operator:
-    if problem.op not in operators():
-        raise BadSetting(
-            f"There is no operator {problem.op!r}. Use one of {', '.join(operators())}."
-        )
-    return _fused(problem.op) if problem.is_fused else operators()[problem.op]
-
-
-@functools.cache
-def _fused(name: str) -> Operator:
-    return FusedOperator(operators(), name)
+def operator_for(problem: Computation) -> Any:
+    """The `Operator` of a problem, or the `FusedOperator` of a fusion."""
+    if (name := first_matmul(problem).op) not in operators():
+        raise BadSetting(f"There is no operator {name!r}. Use one of {', '.join(operators())}.")
+    return FusedOperator(operators(), name) if isinstance(problem, Fusion) else operators()[name]

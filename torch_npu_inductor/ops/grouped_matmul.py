@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from catlass_templates import DType, Problem
-from catlass_templates.families.quant_grouped import GROUPED_MATMUL, GROUPED_MM
 from catlass_templates.problem import FLOAT_DTYPES, Role
+from catlass_templates.usual_problems import GROUPED_MATMUL, GROUPED_MM
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops.operands import Tensors
 from torch_npu_inductor.ops.operator import Call, Operand, first_broken

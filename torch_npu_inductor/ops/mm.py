@@ -88,10 +88,10 @@ class Matmul(Operator):
         if (problem.bias is not None) != self._has_bias:
             return f"{self.name} takes {'a' if self._has_bias else 'no'} bias"
         usual = self.example(1, 1, 1, problem.dtype, "NN", 1)
-        if problem.out_dtype not in (None, usual.out_dtype) or problem.b_dtype:
+        if problem.out_dtype not in (None, usual.out_dtype):
             return f"{self.name} does not give or take those dtypes"
         if problem.grouped_along or problem.extras:
-            return f"{self.name} takes no groups, and extras only for an epilogue"
+            return f"{self.name} takes no groups and no scales"
         return None
 
     def operands(self, problem: Problem, device: torch.device) -> Operands:

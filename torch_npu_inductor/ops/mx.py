@@ -10,9 +10,9 @@ from torch import Tensor
 
 from catlass_templates import DType, Problem, Strides
 from catlass_templates.dtypes import FP8_DTYPES
-from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, PAIR_DEPTH, mx_problem
 from catlass_templates.problem import Extra, Format, Role
-from catlass_templates.tiling import ceil_div
+from catlass_templates.tiling import MX_PAIR_DEPTH, ceil_div
+from catlass_templates.usual_problems import GROUPED_MX_MATMUL, MX_MATMUL, mx_problem
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.ops import grouped_matmul, quant_matmul
 from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, torch_dtype
@@ -47,7 +47,7 @@ def _why_not_scaled(call: Call, told: list[Any]) -> str | None:
         is_byte = scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
         if not is_byte or (name or scale.dtype) not in _NAMES_OF[torch.float8_e8m0fnu]:
             return "the kernels take float8 with scales of float8_e8m0fnu"
-    pairs = ceil_div(a.shape[-1], PAIR_DEPTH)
+    pairs = ceil_div(a.shape[-1], MX_PAIR_DEPTH)
     shapes = (*a.shape[:-1], pairs, 2), (*b.shape[:-2], pairs, b.shape[-1], 2)
     if a.rank != 2 or (of_a.shape, of_b.shape) != shapes:
         return "a is not one matrix, or the scales are not (m, k / 64, 2) and (k / 64, n, 2)"
@@ -130,7 +130,7 @@ class _MxOperator(Operator):
 
     def operands(self, problem: Problem, device: torch.device) -> Operands:
         """Scaled so that the product and the bias are both near 1."""
-        m, n, k, pairs = problem.m, problem.n, problem.k, ceil_div(problem.k, PAIR_DEPTH)
+        m, n, k, pairs = problem.m, problem.n, problem.k, ceil_div(problem.k, MX_PAIR_DEPTH)
         groups = (problem.batch,) * self.is_grouped
 
         def matrices(shape: tuple[int, ...], strides: Strides) -> Fenced:
@@ -146,7 +146,7 @@ class _MxOperator(Operator):
         bias_dtype = problem.bias_dtype or DType.FLOAT32
         return Operands(
             problem,
-            Fenced((m, n), problem.out[1:], problem.outputs[0].dtype, device),
+            Fenced((m, n), problem.out[1:], problem.product_dtype, device),
             matrices((m, k), problem.a),
             matrices((*groups, k, n), problem.b),
             problem.bias and Fenced((n,), (problem.bias.column or 1,), bias_dtype, device),
@@ -245,7 +245,9 @@ def _widened(tensors: Tensors) -> tuple[Tensor, Tensor]:
 
     def scaled(lines: Tensor, pairs: Tensor) -> Tensor:
         scales = pairs.view(torch.float8_e8m0fnu).float().flatten(-2)
-        return lines.float() * scales.repeat_interleave(PAIR_DEPTH // 2, -1)[..., : lines.shape[-1]]
+        return (
+            lines.float() * scales.repeat_interleave(MX_PAIR_DEPTH // 2, -1)[..., : lines.shape[-1]]
+        )
 
     of_b, of_a = tensors.extras[-2:]
     return scaled(tensors.a, of_a), scaled(tensors.b.mT, of_b.transpose(-3, -2)).mT

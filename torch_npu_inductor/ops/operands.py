@@ -1,12 +1,13 @@
 """Seeded operands for a problem, laid out with its strides inside poisoned storage."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from catlass_templates import DType, Problem, Strides
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from catlass_templates.problem import Format, Role
 from torch_npu_inductor.device import formats
 
@@ -15,16 +16,23 @@ _SEED = 0x5EED
 
 
 class Tensors(NamedTuple):
-    """The tensors of one call, shaped as the vendor's operator takes them.
-
-    `extras` are the problem's, and then its further outputs.
-    """
+    """The tensors of one call, shaped as the vendor's operator takes them."""
 
     out: torch.Tensor
     a: torch.Tensor
     b: torch.Tensor
     bias: torch.Tensor | None = None
     extras: tuple[torch.Tensor, ...] = ()
+
+    @classmethod
+    def of(cls, problem: Computation, values: Sequence[Any]) -> "Tensors":
+        """From those that there are, in the order of a launch."""
+        out, a, b, *more = values
+        return cls(out, a, b, more.pop(0) if first_matmul(problem).bias else None, tuple(more))
+
+    @property
+    def in_order(self) -> list[torch.Tensor]:
+        return [x for x in (self.out, self.a, self.b, self.bias, *self.extras) if x is not None]
 
     @property
     def aten_inputs(self) -> tuple[torch.Tensor, ...]:
@@ -33,8 +41,10 @@ class Tensors(NamedTuple):
     def by_role(self, problem: Problem) -> dict[Role, torch.Tensor]:
         return {extra.role: x for extra, x in zip(problem.extras, self.extras, strict=True)}
 
-    def outputs(self, problem: Problem) -> tuple[torch.Tensor, ...]:
-        return self.out, *self.extras[len(problem.extras) :]
+    def for_kernel(self, problem: Computation) -> tuple[Any, Any, Any, Any, float, float, Any]:
+        """The arguments of `toolchain.Kernel.run`."""
+        first = first_matmul(problem)
+        return self.out, self.a, self.b, self.bias, first.alpha, first.beta, self.extras
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Tensors":
         bias = None if self.bias is None else change(self.bias)
@@ -142,27 +152,19 @@ class Operands:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: Computation,
         out: Fenced,
         a: Fenced,
         b: Fenced,
         bias: Fenced | None = None,
         extras: tuple[Fenced, ...] = (),
         typical_product: float = 1.0,
-        more_outputs: tuple[Fenced, ...] = (),
     ) -> None:
-        self.problem = problem
-        self.fenced_out, self.fenced_outputs = out, (out, *more_outputs)
-        self.fenced_a, self.fenced_b, self.fenced_bias, self.fenced_extras = a, b, bias, extras
-        self.typical_product = typical_product
-        self.tensors = Tensors(
-            out.tensor,
-            a.tensor,
-            b.tensor,
-            bias.tensor if bias else None,
-            tuple(x.tensor for x in (*extras, *more_outputs)),
-        )
-        self._inputs = [fenced for fenced in (a, b, bias, *extras) if fenced]
+        self.problem, self.typical_product = problem, typical_product
+        self.fenced = [each for each in (out, a, b, bias, *extras) if each]
+        self.fenced_outputs = Fusion.of(problem).with_role(Role.OUTPUT, self.fenced)
+        self.tensors = Tensors.of(problem, [each.tensor for each in self.fenced])
+        self._inputs = [each for each in self.fenced if each not in self.fenced_outputs]
 
     def fill(self) -> None:
         """Gives the inputs their values, the same each time, without touching the user's RNG."""

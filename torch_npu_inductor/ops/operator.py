@@ -72,8 +72,13 @@ class Call:
     """The variant that read it, if one did."""
 
     @property
+    def by_role(self) -> dict[Role, Operand]:
+        bias = {Role.BIAS: self.bias} if self.bias else {}
+        return {Role.A: self.a, Role.WEIGHT: self.b, **bias, **self.extras}
+
+    @property
     def inputs(self) -> list[Operand]:
-        return [x for x in (self.a, self.b, self.bias, *self.extras.values()) if x is not None]
+        return list(self.by_role.values())
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int32, int64
 
 from catlass_templates import DType, Problem
-from catlass_templates.families.quant_grouped import QUANT_MATMUL
 from catlass_templates.problem import Role
+from catlass_templates.usual_problems import QUANT_MATMUL
 from torch_npu_inductor.ops.operands import Tensors, dtype_name
 from torch_npu_inductor.ops.operator import Call, Operand, first_broken
 from torch_npu_inductor.ops.scaled import (

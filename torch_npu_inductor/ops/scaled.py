@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType, Problem, Strides
-from catlass_templates.families.quant_grouped import dense_problem, scales_of
 from catlass_templates.grouped_sizes import typical_group_sizes
 from catlass_templates.problem import Extra, Role
+from catlass_templates.usual_problems import dense_problem
 from torch_npu_inductor.ops.operands import Fenced, Operands, fenced_b, torch_dtype
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
@@ -86,7 +86,7 @@ class ScaledOperator(Operator):
 
         extras: list[Fenced] = [GroupList(problem, device)] if along else []
         if quantised:
-            (dtype, strides, *_), *for_tokens = scales_of(problem)
+            (dtype, strides, *_), *for_tokens = problem.extras[bool(along) :]
             extras.append(row(dtype, strides, 3**0.5 / typical_sum, n if strides.column else 1))
             extras += [Fenced((m,), (x.strides.row,), x.dtype, device, 3**0.5) for x in for_tokens]
         bias_dtype = problem.bias_dtype or problem.dtype

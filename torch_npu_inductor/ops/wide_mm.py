@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType, Problem
-from catlass_templates.families.wide import DTYPE_OPS, INT_MM
 from torch_npu_inductor.ops.mm import Matmul
 from torch_npu_inductor.ops.operands import Tensors
 
 aten = torch.ops.aten
+INT_MM = "_int_mm"
+DTYPE_OPS = ("mm.dtype", "addmm.dtype", "bmm.dtype", "baddbmm.dtype")
 
 
 class WideMatmul(Matmul):

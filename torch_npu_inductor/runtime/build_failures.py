@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.errors import Error, SetupError
 from torch_npu_inductor.native.builder import CompileError
@@ -28,7 +28,9 @@ def warn_of_setup(error: SetupError) -> None:
     _warn_once(str(error), f"Matmuls stay on ATen. {error}")
 
 
-def warn_of_errors(problem: Problem, errors: Sequence[CompileError], others_built: bool) -> None:
+def warn_of_errors(
+    problem: Computation, errors: Sequence[CompileError], others_built: bool
+) -> None:
     if others_built:
         for error in errors:
             _warn_once(str(error.folder), f"A kernel is rejected for {problem.label}: {error}")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from catlass_templates import Chip, DType, chip_named
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor import results, settings, toolchain
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import SetupError
@@ -27,7 +28,7 @@ _launches: weakref.WeakValueDictionary[object, dispatch.Launches] = weakref.Weak
 
 
 class Launcher:
-    """Runs a plan, given `a`, `b`, any bias, any extras and `out=`.
+    """Runs a plan, given its tensors in the order of a launch, but the first as `out=`.
 
     Kernels were picked for one size, so they check the operands on every call. `place` is that of
     the matmul in `report()`. `verify` gets a route's m and kernel if the binary that the plan names
@@ -42,7 +43,7 @@ class Launcher:
         self._kernels = [
             self._load(m, each, chip, verify) if each else None for m, each in plan.routes
         ]
-        self._is_float32 = plan.problem.dtype is DType.FLOAT32
+        self._is_float32 = first_matmul(plan.problem).dtype is DType.FLOAT32
         # A model's layers repeat their plans, and each size of a dynamic m has its own launch.
         alike = plan.problem, *self._largest_m, *self._kernels
         self._launches = _launches.get(alike) or dispatch.new_launches()
@@ -53,17 +54,16 @@ class Launcher:
         hf32, launches = self._is_float32 and npu.matmul_settings.allow_hf32, self._launches
         if launches and launches(hf32, out, *inputs):
             return
-        (a, b, *more), problem = inputs, self._problem
-        bias, extras = (None, more) if problem.bias is None else (more[0], more[1:])
-        if kernel := self.kernel_for(out.shape[-2]):
+        tensors = Tensors.of(self._problem, (out, *inputs))
+        if kernel := self.kernel_for(tensors.a.shape[-2]):
             try:
-                given = out, a, b, bias, problem.alpha, problem.beta, extras
+                given = tensors.for_kernel(self._problem)
                 return kernel.run_first(launches, (hf32, out, *inputs), *given)
             except toolchain.KernelRefused as refusal:
                 if out.numel():
                     self.note(refusal)
         with dispatch.vendor_only():
-            self._operator.compute(problem, Tensors(out, a, b, bias, tuple(extras)))
+            self._operator.compute(self._problem, tensors)
 
     def kernel_for(self, m: int) -> toolchain.Kernel | None:
         return self._kernels[bisect.bisect_left(self._largest_m, m)]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from catlass_templates import KernelSource, Problem
+from catlass_templates import KernelSource
+from catlass_templates.graph.fusion import Computation
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,6 @@ class Plan:
     None stands for the vendor's operator, which also computes whatever a kernel refuses.
     """
 
-    problem: Problem
+    problem: Computation
     chip: str
     routes: tuple[tuple[int, Binary | None], ...]

@@ -12,7 +12,8 @@ from torch_npu_inductor.toolchain.building import (
 )
 from torch_npu_inductor.toolchain.deployment import binary_key, kept_binary
 from torch_npu_inductor.toolchain.headers import catlass_include
-from torch_npu_inductor.toolchain.kernel import Kernel, KernelRefused, LaunchError
+from torch_npu_inductor.toolchain.kernel import Kernel, KernelRefused
+from torch_npu_inductor.toolchain.library import LaunchError
 
 __all__ = [
     "Builders",

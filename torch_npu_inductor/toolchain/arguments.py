@@ -13,13 +13,12 @@ from catlass_templates.tiling import round_up
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import Error
 
-ABI_VERSION = 3
-MAX_EXTRAS = 12
+MAX_EXTRAS = 14
 _OPERAND = struct.Struct("8q")
 # Four operands, the rest of `Matmul`, and the rest of `Call`. Short byte strings end in zeros.
-CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s QQiI")
+CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s 8x QQiI")
 WORKSPACE_OFFSET = 4 * _OPERAND.size
-_EXTRAS_OFFSET = CALL.size - struct.calcsize("QQiI") - MAX_EXTRAS * _OPERAND.size
+_EXTRAS_OFFSET = CALL.size - struct.calcsize("8x QQiI") - MAX_EXTRAS * _OPERAND.size
 # Of the addresses of `out`, `a`, `b`, `bias` and the extras.
 ADDRESS_OFFSETS = (
     *(i * _OPERAND.size for i in range(4)),

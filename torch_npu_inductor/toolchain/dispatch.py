@@ -41,14 +41,18 @@ def overrides() -> Any:
 
 
 def new_launches() -> Launches | None:
-    """None on a machine that cannot build the module, such as one that only runs kept kernels."""
+    return launches().new_launches() if has_launcher() else None
+
+
+def has_launcher() -> bool:
+    """False on a machine that cannot build the module, such as one that only runs kept kernels."""
     try:
-        return launches().new_launches()
+        return bool(launches())
     except SetupError:
-        return None
+        return False
     except builder.CompileError as error:
         _warn_once(f"Each launch will wait for torch_npu's task queue, because {error}")
-        return None
+        return False
 
 
 @contextlib.contextmanager

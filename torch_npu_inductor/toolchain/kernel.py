@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from catlass_templates import Chip, KernelSource
-from catlass_templates.errors import BadTemplate
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.device import DeviceManager, common_device
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.toolchain import arguments, building, dispatch
+from torch_npu_inductor.toolchain.library import Addresses, LaunchError, Library, lasting
 
 Extras = Sequence[Tensor | None]
 _REFUSED = -1
@@ -31,10 +31,6 @@ class KernelRefused(Error, ValueError):
         return f"{self.name} cannot compute these operands: {self.reason}."
 
 
-class LaunchError(Error, RuntimeError):
-    """The kernel could not be queued."""
-
-
 class Kernel:
     """`kernel(out, a, b, bias, alpha, beta)` queues `out = alpha * a @ b + beta * bias`.
 
@@ -46,29 +42,11 @@ class Kernel:
     def __init__(self, source: KernelSource, chip: Chip, library: Path | None = None) -> None:
         self.source, self.chip, self.name = source, chip, source.name
         path = library or building.build(source, chip)
-        building.prepare_to_load()
-        try:
-            self._library: ctypes.CDLL | None = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise LaunchError(
-                f"{self.name} does not load: {error}. On a card, source CANN's set_env.sh."
-            ) from None
-        abi = self._entry("npu_inductor_abi", ctypes.POINTER(ctypes.c_int64))()
-        if abi[:2] != [arguments.ABI_VERSION, arguments.CALL.size]:
-            _unload(self._library)
-            raise LaunchError(
-                f"{self.name} was built for launch ABI {abi[0]} with arguments of {abi[1]} bytes, "
-                f"but this package has ABI {arguments.ABI_VERSION} and {arguments.CALL.size} "
-                "bytes. Build it again, with this package's kernels/launch.h and not a copy."
-            )
-        self._launch = self._entry("npu_inductor_launch", ctypes.c_int64)
-        self._prepare = self._entry("npu_inductor_prepare", ctypes.c_int64)
-        self._workspace = self._entry("npu_inductor_workspace", ctypes.c_int64)
-        self._why_not = self._entry("npu_inductor_why_not", ctypes.c_char_p)
-        # False promises a `workspace_bytes` of 0.
-        self.needs_workspace: bool = self._entry("npu_inductor_uses_workspace", ctypes.c_bool)()
+        loaded = Library(self.name, path, arguments.CALL.size)
+        self._library, self._is_closed = loaded, False
+        self._workspace = loaded.entry("workspace")
+        self._why_not = loaded.entry("why_not", ctypes.c_char_p)
         self._parameters = arguments.pack_parameters(source.parameters)
-        self._name = _lasting(source.name)
         self._follows_core_limit = building.current().is_device(chip)
         self._devices_used: set[int] = set()
 
@@ -84,9 +62,9 @@ class Kernel:
         extras: Extras = (),
     ) -> None:
         call = self._pack(out, a, b, bias, alpha, beta, workspace, extras, queued=True)
-        if status := self._launch(call):
+        if status := self._library.launch(call):
             if status != _REFUSED:
-                raise self._failure(out, status)
+                raise self._library.failure(out.get_device(), f"CANN gave error {status}")
             reason = self._why_not(call)
             needed = f"it needs a workspace of {self._workspace(call)} bytes, aligned to 32"
             raise KernelRefused(reason.decode() if reason else needed, self.name)
@@ -127,24 +105,18 @@ class Kernel:
             raise self.refusal(*given)
         native.remember(launches, packed, *values)
 
-    def pack(
-        self, *given: Any, places: Sequence[int] | None = None, result: Tensor | None = None
-    ) -> Any:
+    def pack(self, *given: Any, places: Sequence[int] = (), results: Sequence[Tensor] = ()) -> Any:
         """The launch of `run(*given)`, for `dispatch` to repeat on the current stream.
 
         `places` says, for each tensor given, which of a later call's tensors has its address.
-        An output that is not among those is allocated like `result`.
+        After those come new ones, which are allocated like `results`.
         """
         out, a, b, bias, alpha, beta, extras = given
         call = self._pack(out, a, b, bias, alpha, beta, None, extras, queued=False)
-        self._devices_used.add(out.get_device())
         tensors = zip(arguments.ADDRESS_OFFSETS, (out, a, b, bias, *extras), strict=False)
         offsets = tuple(offset for offset, tensor in tensors if tensor is not None)
-        return dispatch.launches().pack(
-            *(ctypes.cast(entry, ctypes.c_void_p).value for entry in (self._prepare, self._launch)),
-            *(self.name.encode(), call, offsets, tuple(places or range(len(offsets)))),
-            *(arguments.WORKSPACE_OFFSET, out if result is None else result),
-        )
+        at = Addresses(offsets, places or range(len(offsets)), 1, arguments.WORKSPACE_OFFSET)
+        return self._library.pack(call, at, results)
 
     def refusal(self, *given: Any) -> KernelRefused:
         """Why the packed launch of `run(*given)` was not queued."""
@@ -190,34 +162,16 @@ class Kernel:
 
     def close(self) -> None:
         """Waits for this kernel's launches and ends its use. No graph may replay it afterwards."""
-        if self._library is not None:
+        if not self._is_closed:
             for index in self._devices_used:
                 DeviceManager(index).synchronize()
         self.unload()
 
     def unload(self) -> None:
         """As `close`, for a caller that has itself waited for the launches."""
-        library, self._library, self._launches = self._library, None, None
-        if library is not None:
-            _unload(library)
-
-    def _failure(self, out: Tensor, status: int) -> LaunchError:
-        return LaunchError(
-            f"{self.name} was not launched on {out.device}: CANN gave error {status}. "
-            "If an earlier kernel failed, torch.npu.synchronize() shows why."
-        )
-
-    def _entry(self, name: str, result: type) -> "ctypes._NamedFuncPointer":
-        assert self._library is not None
-        try:
-            entry = self._library[name]
-        except AttributeError:
-            _unload(self._library)
-            raise BadTemplate(
-                f"{self.name} has no entry points. End its source with NPU_INDUCTOR_EXPORT(Kernel)."
-            ) from None
-        entry.restype = result
-        return entry
+        was_closed, self._is_closed, self._launches = self._is_closed, True, None
+        if not was_closed:
+            self._library.unload()
 
     def _pack(
         self,
@@ -231,7 +185,7 @@ class Kernel:
         extras: Extras,
         queued: bool,
     ) -> bytes:
-        if self._library is None:
+        if self._is_closed:
             raise LaunchError(f"{self.name} has been closed. Make a new Kernel from its source.")
         if beta == 0:
             bias = None
@@ -243,6 +197,7 @@ class Kernel:
         except arguments.Unusable as unusable:
             common_device(out, a, b, bias, workspace, *extras)
             raise KernelRefused(str(unusable), self.name) from None
+        self._devices_used.add(index)
         return arguments.CALL.pack(
             *operands,
             *space,
@@ -252,36 +207,8 @@ class Kernel:
             self.chip.cube_cores,
             self._parameters,
             packed_extras,
-            self._stream(index) if queued else npu.current_stream(index),
-            ctypes.addressof(self._name),
+            self._library.drained_stream(index) if queued else npu.current_stream(index),
+            lasting(self.name),
             index,
             self._follows_core_limit,
         )
-
-    def _stream(self, index: int) -> int:
-        """The current stream, once all that torch_npu's task queue holds for it has been issued."""
-        self._devices_used.add(index)
-        # torch_npu drains the queue of the current device, whichever stream is asked for.
-        if npu.current_device() == index:
-            stream: int = npu.drained_stream(index)
-        else:
-            with DeviceManager(index).guard():
-                stream = npu.drained_stream(index)
-        if not stream:
-            raise LaunchError(
-                f"{self.name} was not launched: an earlier operator on npu:{index} failed. "
-                "torch.npu.synchronize() shows why."
-            )
-        return stream
-
-
-@functools.cache
-def _lasting(name: str) -> "ctypes.Array[ctypes.c_char]":
-    """A launch may wait in the task queue for longer than its kernel lives."""
-    return ctypes.create_string_buffer(name.encode())
-
-
-def _unload(library: ctypes.CDLL) -> None:
-    """Drops one reference. Kernels that share the library keep it loaded."""
-    if building.current().may_unload:
-        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))

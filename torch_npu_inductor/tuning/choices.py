@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from catlass_templates import Chip, KernelSource, Problem
+from catlass_templates import Chip, KernelSource
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import Tensors, operator_for
@@ -36,7 +37,7 @@ class Choice(ABC):
         """Compiles it into the cache, if it needs compiling. Raises `CompileError`."""
 
     @abstractmethod
-    def bind(self, problem: Problem, tensors: Tensors) -> AbstractContextManager[Launch]:
+    def bind(self, problem: Computation, tensors: Tensors) -> AbstractContextManager[Launch]:
         """Loads it, for as long as the context lasts, and gives the call that launches it."""
 
 
@@ -49,10 +50,10 @@ class VendorChoice(Choice):
     is_trusted = True
 
     @classmethod
-    def of(cls, problem: Problem) -> "VendorChoice":
+    def of(cls, problem: Computation) -> "VendorChoice":
         return cls(operator_for(problem).vendor_name)
 
-    def bind(self, problem: Problem, tensors: Tensors) -> AbstractContextManager[Launch]:
+    def bind(self, problem: Computation, tensors: Tensors) -> AbstractContextManager[Launch]:
         product = operator_for(problem).product
         return contextlib.nullcontext(functools.partial(product, problem, tensors))
 
@@ -85,9 +86,9 @@ class CatlassChoice(Choice):
         toolchain.prepare_to_load()  # It may compile too, and a worker has a time limit.
 
     @contextlib.contextmanager
-    def bind(self, problem: Problem, tensors: Tensors) -> Iterator[Launch]:
-        out, extras = tensors.out, tensors.extras
-        arguments = out, tensors.a, tensors.b, tensors.bias, problem.alpha, problem.beta
+    def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
+        given, out = tensors.for_kernel(problem), tensors.out
+        arguments, extras = given[:6], given[6]
         kernel = toolchain.Kernel(self.source, self.chip)
         try:
             size = kernel.workspace_bytes(*arguments, extras=extras)

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, Fusion
 from catlass_templates.problem import Role
-from catlass_templates.products import each_unfused
 from torch_npu_inductor.ops import Tensors, epilogues, fused
-from torch_npu_inductor.ops.operands import torch_dtype
-from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
+from torch_npu_inductor.tuning.choices import Choice, Launch
 from torch_npu_inductor.tuning.measurements import ChoiceFields
 
 
@@ -25,20 +23,16 @@ class UnfusedPair(Choice):
     """
 
     matmuls: tuple[Choice, ...]
-    problem: Problem
+    fusion: Fusion
     has_compiler: bool = True
     is_trusted = True
 
     def __post_init__(self) -> None:
-        names, operations = [each.name for each in self.matmuls], self.problem.fused_operations
-        if self.problem.a_dtype:
+        names, operations = [each.name for each in self.matmuls], self.fusion.operations
+        if self.fusion.prologue:
             names, operations = ["npu.npu_dynamic_quant", *names], operations[1:]
         self.name = ", then ".join([*names, *[" ".join(operations)] * bool(operations)])
         self.backend = next((x.backend for x in self.matmuls if x.backend != "aten"), "aten")
-
-    @classmethod
-    def of_vendor(cls, problem: Problem, has_compiler: bool) -> "UnfusedPair":
-        return cls(tuple(map(VendorChoice.of, each_unfused(problem))), problem, has_compiler)
 
     @property
     def fields(self) -> ChoiceFields:
@@ -49,11 +43,13 @@ class UnfusedPair(Choice):
             matmul.build()
 
     @contextlib.contextmanager
-    def bind(self, problem: Problem, tensors: Tensors) -> Iterator[Launch]:
-        held = fused.quantised(tensors.a) if problem.a_dtype else ()
-        calls = list(fused.calls(problem, tensors, lambda _: held))
+    def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
+        fusion = self.fusion
+        held = fused.quantised(tensors.a) if fusion.prologue else ()
+        calls = list(fused.calls(fusion, tensors, lambda _: held))
         outs = [call.out for _, call in calls]
-        finish = _finisher(problem, outs, tensors.extras[: len(problem.extras)], self.has_compiler)
+        inputs = fusion.with_role(Role.INPUT, tensors.in_order)
+        finish = _finisher(fusion, outs, inputs, self.has_compiler)
         with contextlib.ExitStack() as stack:
             bound = (x.bind(*call) for x, call in zip(self.matmuls, calls, strict=True))
             launches = list(map(stack.enter_context, bound))
@@ -76,37 +72,24 @@ class SumChoice(Choice):
     is_trusted = True
 
     @contextlib.contextmanager
-    def bind(self, problem: Problem, tensors: Tensors) -> Iterator[Launch]:
+    def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
         inputs = tensors.a, tensors.b
         kernel = _compile(_as_sum, _layouts(inputs))
         yield lambda: kernel(list(inputs))
 
 
 def _finisher(
-    problem: Problem, products: list[torch.Tensor], extras: Sequence[torch.Tensor], compiles: bool
+    fusion: Fusion, products: list[torch.Tensor], inputs: Sequence[torch.Tensor], compiles: bool
 ) -> Callable[[list[torch.Tensor]], object]:
     """Runs the epilogue on products like these."""
-    if not problem.epilogue:
+    if fusion.stores == Fusion.side_by_side(fusion.matmuls).stores:
         return lambda products: None
-    if problem.merged and problem.outputs == (problem.outputs[0]._replace(root=fused.SWIGLU),):
+    if [store.node for store in fusion.stores] == [fused.SWIGLU]:
         return lambda products: torch.ops.npu.npu_swiglu(products[0])
-    inputs = [
-        x for extra, x in zip(problem.extras, extras, strict=True) if extra.role is Role.INPUT
-    ]
     if not compiles:
-        return lambda products: _epilogue(problem, *products, *inputs)
-    kernel = _compile(_epilogue, _layouts((*products, *inputs)), problem)
+        return lambda products: epilogues.unfused(fusion, *products, *inputs)
+    kernel = _compile(epilogues.unfused, _layouts((*products, *inputs)), fusion)
     return lambda products: kernel([*products, *inputs])
-
-
-def _epilogue(problem: Problem, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    count = len(problem.weights)
-    products, inputs = fused.apart(problem, tensors[:count]), iter(tensors[count:])
-    extras: Any = [next(inputs) if extra.role is Role.INPUT else None for extra in problem.extras]
-    return [
-        epilogues.as_written(output.root, products, extras).to(torch_dtype(output.dtype))
-        for output in problem.outputs
-    ]
 
 
 def _as_sum(a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:

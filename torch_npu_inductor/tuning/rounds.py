@@ -15,8 +15,8 @@ from torch_npu_inductor.tuning.choices import Choice
 from torch_npu_inductor.tuning.measure.bench import Trial
 from torch_npu_inductor.tuning.measure.benchmark import Benchmark, Isolation
 from torch_npu_inductor.tuning.measurements import Measurements
-from torch_npu_inductor.tuning.offer import Choices
 from torch_npu_inductor.tuning.search import Search
+from torch_npu_inductor.tuning.tunable import Tunable
 
 log = logging.getLogger(__name__)
 _LOADED_AT_ONCE = 16
@@ -24,42 +24,42 @@ _MOST_REJECTED = 8
 
 
 def measure(
-    choices: Choices,
+    tunable: Tunable,
     first: Sequence[Choice],
     settings: Settings,
     isolation: Isolation | None,
     verify: bool,
 ) -> tuple[Measurements, bool]:
     """Races `first`, ATen leading, and the templates' kernels. True if the result would last."""
-    problem, manager = choices.problem, choices.manager
+    problem, manager = tunable.problem, tunable.manager
     masks.warn_of_dropped_devices(manager.count())
     log.info("Tuning %s", problem.label)
     deadline = time.monotonic() + (settings.time_budget_s or math.inf)
     benchmark = Benchmark(
-        Trial(problem, settings.warm_l2, verify), manager, isolation, choices.policy
+        Trial(problem, settings.warm_l2, verify), manager, isolation, tunable.policy
     )
     with contextlib.closing(benchmark), _progress_line(f"Tuning {problem.label}"):
-        batches = _batches(choices, settings, benchmark)
+        batches = _batches(tunable, settings, benchmark)
         for batch in itertools.chain([next(batches, [])], batches):
-            fresh = {each.name: each for each in (*first, *map(choices.catlass, batch))}
+            fresh = {each.name: each for each in (*first, *map(tunable.catlass, batch))}
             benchmark.round(list(fresh.values()))
             first = ()
             if time.monotonic() > deadline:
                 break
-        return benchmark.measurements(choices.vendor, choices.offered), benchmark.is_lasting
+        return benchmark.measurements(tunable.vendor, tunable.offered), benchmark.is_lasting
 
 
 def _batches(
-    choices: Choices, settings: Settings, benchmark: Benchmark
+    tunable: Tunable, settings: Settings, benchmark: Benchmark
 ) -> Iterator[list[KernelConfig]]:
-    configs = list(choices.configs.values())
+    configs = list(tunable.configs.values())
     if settings.exhaustive or not configs:
         for start in range(0, len(configs), _LOADED_AT_ONCE):
             yield configs[start : start + _LOADED_AT_ONCE]
         return
-    search = Search(choices.problem, choices.manager.chip, configs, settings.max_candidates)
+    search = Search(tunable.problem, tunable.manager.chip, configs, settings.max_candidates)
     while True:
-        times_us = {name: us for name, us in benchmark.times_us.items() if name in choices.configs}
+        times_us = {name: us for name, us in benchmark.times_us.items() if name in tunable.configs}
         batch = search.next_batch(times_us)
         # Kernels share their code, so this many failures speak for the rest, which may each hang.
         if not batch or list(times_us.values()).count(None) >= _MOST_REJECTED:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import catlass_templates
-from catlass_templates import Chip, KernelConfig, Problem
+from catlass_templates import Chip, KernelConfig
 from catlass_templates.cost.doubt import Doubt
-from catlass_templates.cost.model import tiling_of
 from catlass_templates.registry import BUILT_IN
+from catlass_templates.tiling import Tiling
 
 USUAL_CANDIDATES = 6
 MOST_CANDIDATES = 12
@@ -29,7 +30,7 @@ class Search:
     """
 
     def __init__(
-        self, problem: Problem, chip: Chip, configs: Sequence[KernelConfig], limit: int | None
+        self, problem: Any, chip: Chip, configs: Sequence[KernelConfig], limit: int | None
     ) -> None:
         self._problem, self._chip, self._configs, self._limit = problem, chip, configs, limit
         unclaimed = {config.name: config for config in configs}
@@ -39,8 +40,8 @@ class Search:
             for template in catlass_templates.templates()[len(BUILT_IN) :]
             if template.takes(problem)
         ]
-        self._queues.append([config for config in unclaimed.values() if not tiling_of(config)])
-        self._modelled = [config for config in unclaimed.values() if tiling_of(config)]
+        self._modelled: list[Any] = [x for x in unclaimed.values() if isinstance(x, Tiling)]
+        self._queues.append([x for x in unclaimed.values() if not isinstance(x, Tiling)])
 
     def next_batch(self, times_us: Times) -> list[KernelConfig]:
         """What to measure next, given each earlier one's time by name (None if it was rejected).
@@ -70,8 +71,7 @@ class Search:
 
     @functools.cached_property
     def _doubt(self) -> Doubt:
-        tilings = list(filter(None, map(tiling_of, self._modelled[:SHORTLIST])))
-        return Doubt(tilings, self._problem, self._chip)
+        return Doubt(self._modelled[:SHORTLIST], self._problem, self._chip)
 
     def _known(self, times_us: Times) -> dict[int, float]:
         """The shortlist's times, by place in the ranking."""

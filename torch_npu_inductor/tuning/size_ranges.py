@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from catlass_templates import Problem, Strides
+from catlass_templates import Strides
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
+
+Sized = TypeVar("Sized", bound=Computation)
 
 
 def covering(sizes: Sequence[int], lowest: Any, highest: Any) -> list[int]:
@@ -17,25 +20,25 @@ def serving(sizes: Sequence[int], m: int) -> int:
     return next((size for size in sizes if size >= m), sizes[-1]) if sizes else m
 
 
-def with_m(problem: Problem, m: int) -> Problem:
+def with_m(problem: Sized, m: int) -> Sized:
     """`problem` with `m` rows, its operands laid out in the same order."""
+    before = first_matmul(problem).m
 
     def resized(strides: Strides) -> Strides:
-        span = strides.row * problem.m
-        if not span:
-            return strides
-        batch, column = (
-            step // problem.m * m if step >= span else step
-            for step in (strides.batch, strides.column)
-        )
+        span = strides.row * before
+        batch, column = (x // before * m if 0 < span <= x else x for x in strides[::2])
         return Strides(batch, strides.row, column)
 
-    return dataclasses.replace(
-        problem,
-        m=m,
-        a=resized(problem.a),
-        out=resized(problem.out),
-        bias=problem.bias and resized(problem.bias),
-        extras=tuple(x._replace(strides=resized(x.strides)) for x in problem.extras),
-        more_outputs=tuple(x._replace(strides=resized(x.strides)) for x in problem.more_outputs),
-    )
+    def moved(operand: Any) -> Any:
+        return operand and dataclasses.replace(operand, strides=resized(operand.strides))
+
+    changes: dict[str, Any]
+    if isinstance(problem, Fusion):
+        changes = {name: tuple(map(moved, getattr(problem, name))) for name in ("stores", "inputs")}
+        changes["matmuls"] = tuple(with_m(matmul, m) for matmul in problem.matmuls)
+        changes["prologue"] = moved(problem.prologue)
+    else:
+        changes = {"m": m, "a": resized(problem.a), "out": resized(problem.out)}
+        changes["bias"] = problem.bias and resized(problem.bias)
+        changes["extras"] = tuple(x._replace(strides=resized(x.strides)) for x in problem.extras)
+    return dataclasses.replace(problem, **changes)

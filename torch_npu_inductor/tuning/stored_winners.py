@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import SetupError
@@ -15,12 +15,12 @@ from torch_npu_inductor.tuning.measure.bench import Rejected
 from torch_npu_inductor.tuning.measure.benchmark import Isolation, verify
 from torch_npu_inductor.tuning.measure.turn import turn_on
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
-from torch_npu_inductor.tuning.offer import Choices
 from torch_npu_inductor.tuning.store import Entry, Store
+from torch_npu_inductor.tuning.tunable import Tunable
 
 
 def trusted_winner(
-    choices: Choices,
+    tunable: Tunable,
     name: str,
     fields: ChoiceFields,
     is_stale: bool,
@@ -28,7 +28,7 @@ def trusted_winner(
     isolation: Isolation | None,
 ) -> tuple[CatlassChoice, bool]:
     """The kernel, and whether its binary is new. Raises `Unverified`, or what building raises."""
-    kernel = choices.rebuilt(name, fields)
+    kernel = tunable.rebuilt(name, fields)
     if kernel is None:
         raise Unverified(f"{name!r}, is not on offer")
     is_another = kernel.name != name  # A successor, or its form with rows alike.
@@ -40,12 +40,12 @@ def trusted_winner(
             raise
         kernel.key = fields.binary  # A deployment that has the binaries needs no compiler.
     if is_stale or kernel.key != fields.binary:
-        verify_once(choices.problem, kernel, choices.manager, cache, isolation)
+        verify_once(tunable.problem, kernel, tunable.manager, cache, isolation)
     return kernel, not is_another and fields.binary not in (None, kernel.key)
 
 
 def verify_once(
-    problem: Problem,
+    problem: Computation,
     kernel: CatlassChoice,
     manager: DeviceManager,
     cache: Store,

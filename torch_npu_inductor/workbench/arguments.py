@@ -4,47 +4,49 @@ import ctypes
 import numbers
 import struct
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
+from catlass_templates.tiling import round_up
+from torch_npu_inductor.toolchain.library import Addresses, lasting
 from torch_npu_inductor.workbench.parameters import Parameter
 from torch_npu_inductor.workbench.tensors import Memory, memory_of
 
+# These two mirror csrc/workbench/export.h.
+CALL, _ARGUMENT = struct.Struct("=QIi"), struct.Struct("=QQII")
 _ADDRESS = struct.Struct("=Q")
 _FLOATS = {torch.float32: struct.Struct("=f"), torch.float64: struct.Struct("=d")}
 
 
-class Argument(ctypes.Structure):
-    """Mirrors csrc/workbench/export.h."""
+class Packed(NamedTuple):
+    """What follows `CALL`, and the memory of each tensor in it, starting with the written ones."""
 
-    _fields_ = (
-        ("value", ctypes.c_char_p),
-        ("name", ctypes.c_char_p),
-        ("tensor_bytes", ctypes.c_uint64),
-        ("is_written", ctypes.c_bool),
-    )
+    arguments: bytes
+    addresses: Addresses
+    memories: list[Memory]
 
 
-def pack(
-    values: Sequence[object], parameters: Sequence[Parameter]
-) -> "tuple[ctypes.Array[Argument], list[Memory]]":
-    """The arguments for the kernel's library, and the memory of each tensor among them."""
-    arguments, memories = [], []
+def pack(values: Sequence[object], parameters: Sequence[Parameter]) -> Packed:
+    table, data, memories = b"", b"", dict[int, Memory]()
     for value, parameter in zip(values, parameters, strict=True):
-        span = 0
+        span, offset = 0, CALL.size + len(parameters) * _ARGUMENT.size + len(data)
         if not parameter.is_pointer:
-            # A kernel's library may read a pointer's worth of any argument.
-            packed = _by_value(value, parameter).ljust(_ADDRESS.size, b"\0")
+            packed = _by_value(value, parameter)
         elif isinstance(value, torch.Tensor):
-            memories.append(memory := memory_of(value, parameter))
+            memory = memories[offset] = memory_of(value, parameter)
             packed, span = _ADDRESS.pack(memory.address), memory.bytes
         elif value is None:
             packed = _ADDRESS.pack(0)
         else:
             raise parameter.refusal(_type_of(value), "Pass a tensor, or None for a null pointer.")
-        arguments.append(Argument(packed, parameter.name.encode(), span, parameter.is_written))
-    return (Argument * len(arguments))(*arguments), memories
+        table += _ARGUMENT.pack(lasting(parameter.name), span, offset, parameter.is_written)
+        # A kernel's library may read a pointer's worth of any argument.
+        data += packed.ljust(round_up(len(packed), _ADDRESS.size), b"\0")
+    written = [offset for offset, memory in memories.items() if memory.parameter.is_written]
+    offsets = [*written, *(offset for offset in memories if offset not in written)]
+    addresses = Addresses(offsets, range(len(offsets)), len(written))
+    return Packed(table + data, addresses, [memories[offset] for offset in offsets])
 
 
 def _by_value(value: object, parameter: Parameter) -> bytes:

@@ -14,7 +14,9 @@ import torch
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.compat import npu
 from torch_npu_inductor.device import DeviceManager, common_device
-from torch_npu_inductor.workbench.arguments import Argument, pack
+from torch_npu_inductor.toolchain import dispatch
+from torch_npu_inductor.toolchain.library import Library
+from torch_npu_inductor.workbench.arguments import CALL, pack
 from torch_npu_inductor.workbench.parameters import BadArgument, Declared, Named, parameters_of
 from torch_npu_inductor.workbench.source import source_of
 from torch_npu_inductor.workbench.tensors import check_overlaps
@@ -35,29 +37,13 @@ class LoadedKernel:
         strided: Named,
         fractal_nz: Named,
     ) -> None:
-        self.name = name
-        toolchain.prepare_to_load()
-        try:
-            native = ctypes.CDLL(str(library))
-        except OSError as error:
-            raise toolchain.LaunchError(
-                f"{name} does not load: {error}. Define all that its file calls in that file or "
-                "its headers. On a card, source CANN's set_env.sh."
-            ) from None
-        native.npu_inductor_parameters.restype = ctypes.POINTER(Declared)
-        listed = map(native.npu_inductor_parameters().__getitem__, itertools.count())
+        self.name, self._library = name, Library(name, library, CALL.size)
+        parameters = self._library.entry("parameters", ctypes.POINTER(Declared))()
+        listed = map(parameters.__getitem__, itertools.count())
         declared = list(itertools.takewhile(lambda each: each.kind != b"\0", listed))
         self._parameters = parameters_of(
             name, declared, parameter_names, writes, strided, fractal_nz
         )
-        self._launch = native.npu_inductor_launch_kernel
-        self._launch.argtypes = (
-            ctypes.c_uint32,
-            ctypes.c_void_p,
-            ctypes.POINTER(Argument),
-            ctypes.c_bool,
-        )
-        self._launched_on: set[int] = set()
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{each.name}: {each}' for each in self._parameters)})"
@@ -80,23 +66,22 @@ class LoadedKernel:
             raise BadArgument(
                 f"{self!r} takes {len(self._parameters)} arguments, but was given {len(arguments)}."
             )
-        packed, memories = pack(arguments, self._parameters)
+        packed, addresses, memories = pack(arguments, self._parameters)
         tensors = [each.tensor for each in memories]
         index = (
             common_device(*tensors).index if tensors else torch.accelerator.current_device_index()
         )
         check_overlaps(memories)
         record_writes(memories)
-        with DeviceManager(index).guard():
-            stream = npu.drained_stream(index)
-            status = stream and self._launch(blocks, stream, packed, index not in self._launched_on)
-        if status or not stream:
-            cause = f"CANN gave error {status}" if stream else "an earlier operator failed"
-            raise toolchain.LaunchError(
-                f"{self.name} was not launched on npu:{index}: {cause}. "
-                "If an earlier kernel failed, torch.npu.synchronize() shows why."
-            )
-        self._launched_on.add(index)
+        library = self._library
+        if dispatch.has_launcher():
+            call = CALL.pack(npu.current_stream(index), blocks, index) + packed
+            if not dispatch.launches().enqueue(library.pack(call, addresses), *tensors):
+                raise library.failure(index, "one of its tensors has no memory")
+            return
+        call = CALL.pack(library.drained_stream(index), blocks, index) + packed
+        if status := library.launch(call):
+            raise library.failure(index, f"CANN gave error {status}")
 
 
 def load_kernel(

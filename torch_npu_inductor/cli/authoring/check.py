@@ -134,11 +134,11 @@ def _run(source: KernelSource, chip: Chip, problem: Problem) -> list[Fault]:
 
     from torch_npu_inductor import toolchain
     from torch_npu_inductor.ops import operator_for
-    from torch_npu_inductor.tuning.measure.verify import Reference
+    from torch_npu_inductor.ops.reference import Reference
 
     operands = operator_for(problem).operands(problem, torch.device("npu"))
     operands.fill()
-    operands.fenced_out.poison()
+    operands.fenced_outputs[0].poison()
     where = source.name, _describe(problem, chip)
     try:
         runs = simulate_launch(source, chip, operands)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from catlass_templates import Chip, KernelSource, Template, chip_named
 from catlass_templates.errors import BadTemplate
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor.cli.options import open_device, require_simulator
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def simulate_launch(
     from torch_npu_inductor import toolchain
     from torch_npu_inductor.simulator import ascendc
 
-    problem, tensors = operands.problem, operands.tensors
+    problem, tensors = first_matmul(operands.problem), operands.tensors
     arguments = tensors.out, tensors.a, tensors.b, tensors.bias, problem.alpha, problem.beta
     with contextlib.closing(toolchain.Kernel(source, chip)) as kernel:
         size = kernel.workspace_bytes(*arguments, extras=tensors.extras)

@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass, replace
 
-from catlass_templates import Chip, DType, KernelConfig, MatmulConfig, Problem, Strides
+from catlass_templates import Chip, DType, MatmulConfig, Problem, Strides
 from catlass_templates.chips import ASCEND_950
-from catlass_templates.epilogue_tree import PRODUCT, Node, product
-from catlass_templates.families.dense_space import MatmulTemplate
-from catlass_templates.families.fused import FusedConfig
-from catlass_templates.families.mx import GROUPED_MX_MATMUL, MX_MATMUL, MxConfig, mx_problem
-from catlass_templates.families.quant_grouped import (
+from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
+from catlass_templates.gemm.template import MatmulTemplate, named
+from catlass_templates.graph.fusion import Computation, Fusion, Input, Quantise, Store
+from catlass_templates.problem import FLOAT_DTYPES, Format
+from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
     GROUPED_MM,
+    GROUPED_MX_MATMUL,
+    MX_MATMUL,
     QUANT_MATMUL,
-    QuantGroupedConfig,
     dense_problem,
+    mx_problem,
 )
-from catlass_templates.families.wide import INT_MM, WideConfig
-from catlass_templates.problem import FLOAT_DTYPES, Extra, Format, Output
-from catlass_templates.products import quantising, side_by_side, with_epilogue, with_weights
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.ops import mx
+from torch_npu_inductor.ops.wide_mm import INT_MM
 
 # No side is a multiple of a fractal, and some cores get several tiles.
 _M, _N, _K = 1000, 776, 520
@@ -30,8 +30,8 @@ _ROW, _COLUMN = Strides(0, 0, 1), Strides(0, 1, 0)
 @dataclass(frozen=True)
 class Case:
     family: str
-    problem: Problem
-    config: KernelConfig
+    problem: Computation
+    config: MatmulConfig
 
 
 def cases(chip: Chip) -> list[Case]:
@@ -39,7 +39,8 @@ def cases(chip: Chip) -> list[Case]:
     large = Problem.dense(2048, 2048, 2048)
     best = Case("first choice", large, MatmulTemplate().configs(large, chip)[0])
     scaled = *_int8_and_grouped(), *_mx(chip), *_wide()
-    return [*_on_the_cube(chip), *_schedules(), *_fused(), *scaled, *_layers(), best]
+    found = *_on_the_cube(chip), *_schedules(), *_fused(), *scaled, *_layers(), best
+    return [replace(case, config=named(case.config, case.problem)) for case in found]
 
 
 def _on_the_cube(chip: Chip) -> list[Case]:
@@ -95,8 +96,9 @@ def _fused() -> list[Case]:
     def node(op: str, *arguments: Node) -> Node:
         return Node(op, arguments)
 
-    def fused(problem: Problem, tree: Node, extra_strides: Strides) -> Problem:
-        return replace(problem, epilogue=tree, extras=(Extra(problem.dtype, extra_strides),))
+    def fused(problem: Problem, tree: Node, extra_strides: Strides) -> Fusion:
+        store = Store(tree, problem.dtype, problem.out)
+        return Fusion((problem,), (store,), (Input(problem.dtype, extra_strides),))
 
     extra = Node("extra", value=0)
     halved = node("tanh", node("mul", PRODUCT, Node("constant", value=0.5)))
@@ -107,19 +109,19 @@ def _fused() -> list[Case]:
     residual = fused(linear, node("add", node("gelu", PRODUCT), extra), linear.out)
     scaled = fused(replace(linear, alpha=0.5), node("maximum", halved, gated), _COLUMN)
     deep = fused(Problem.dense(72, 200, 4104), node("sub", rounded, damped), _ROW)
-    saving = replace(residual, more_outputs=(Output(PRODUCT, linear.dtype, _N, linear.out),))
+    saving = replace(residual, stores=(*residual.stores, *Fusion.of(linear).stores))
     batch = Problem.dense(24, 40, 56, linear.dtype, op="bmm", batch=500)
     small = fused(batch, node("add", node("gelu", PRODUCT), extra), batch.out)
-    narrowed = replace(
-        Problem.dense(_M, _N, _K, DType.FLOAT32), epilogue=PRODUCT, out_dtype=DType.FLOAT16
-    )
+    floats = Problem.dense(_M, _N, _K, DType.FLOAT32)
+    narrowed = Fusion((floats,), (Store(PRODUCT, DType.FLOAT16, floats.out),))
     return [
-        Case("fused", residual, FusedConfig(replace(_TILES, m=64))),
-        Case("fused, scaled", scaled, FusedConfig(_TILES)),
-        Case("fused, split-K", deep, FusedConfig(replace(_TILES, splits=8))),
-        Case("fused, stream-K", saving, FusedConfig(replace(_TILES, stream=True))),
-        Case("fused, batched loads", small, FusedConfig(MatmulConfig(32, 48, 64, 64, matrices=8))),
-        Case("fused cast", narrowed, FusedConfig(_TILES)),
+        Case("fused", residual, replace(_TILES, m=64)),
+        Case("fused, scaled", scaled, _TILES),
+        Case("fused, split-K", deep, replace(_TILES, splits=8)),
+        Case("fused, stream-K", saving, replace(_TILES, stream=True)),
+        Case("fused, batched loads", small, MatmulConfig(32, 48, 64, 64, matrices=8)),
+        Case("fused, repacked", residual, replace(_TILES, repack="a", lead=1)),
+        Case("fused cast", narrowed, _TILES),
     ]
 
 
@@ -127,8 +129,9 @@ def _mx(chip: Chip) -> list[Case]:
     dense = mx_problem(MX_MATMUL, _M, _N, 1216, DType.FLOAT8_E4M3FN)
     grouped = mx_problem(GROUPED_MX_MATMUL, _M, 800, 576, DType.FLOAT8_E5M2, "NN", groups=4)
     found = [
-        Case("MXFP8", replace(dense, bias=_ROW, bias_dtype=DType.FLOAT32), MxConfig(_TILES)),
-        Case("grouped MXFP8", grouped, MxConfig(_TILES)),
+        Case("MXFP8", replace(dense, bias=_ROW, bias_dtype=DType.FLOAT32), _TILES),
+        Case("gated MXFP8", _gated((dense,)), _TILES),
+        Case("grouped MXFP8", grouped, _TILES),
     ]
     return found if chip.arch == ASCEND_950 and toolchain.has_cann(mx.OLDEST_CANN) else []
 
@@ -140,41 +143,32 @@ def _int8_and_grouped() -> list[Case]:
         "grouped int8": dense_problem(GROUPED_MATMUL, _M, _N, _K, DType.INT8, groups=4),
         "grouped along k": dense_problem(GROUPED_MM, _K, _N, _M, DType.BFLOAT16, "TN", groups=4),
     }
-    return [
-        Case(family, problem, QuantGroupedConfig.of(_TILES, problem))
-        for family, problem in problems.items()
-    ]
+    return [Case(family, problem, _TILES) for family, problem in problems.items()]
 
 
 def _layers() -> list[Case]:
     """Between them, these have each arrangement of weights, in floating point and in int8."""
-
-    def gated(problem: Problem, n: int, *saved: Node) -> Problem:
-        roots = Node("mul", (Node("silu", (PRODUCT,)), product(1))), *saved
-        return with_epilogue(
-            problem, [Output(x, DType.BFLOAT16, n, Strides(0, n, 1)) for x in roots]
-        )
 
     query = Problem.dense(_M, _N, _K, DType.BFLOAT16, "NT")
     key = Problem.dense(_M, 136, _K, DType.BFLOAT16, "NT", "addmm")
     decode = replace(
         dense_problem(QUANT_MATMUL, 72, 800, _K, DType.INT8), b_format=Format.FRACTAL_NZ
     )
-    quantised = quantising(decode, DType.BFLOAT16, decode.a)
     experts = dense_problem(GROUPED_MATMUL, _M, _N, _K, DType.INT8, groups=4)
-    floats = {
-        "side by side": side_by_side(query, key, key),
-        "gated, saving": gated(with_weights(query, query), _N, PRODUCT, product(1)),
-    }
-    int8 = {
-        "gated int8 experts": gated(experts, _N // 2),
-        "quantising": side_by_side(quantised, decode),
+    problems: dict[str, Computation] = {
+        "side by side": Fusion.side_by_side((query, key, key)),
+        "gated, saving": _gated((query, query), PRODUCT, product(1)),
+        "gated int8 experts": _gated((experts,)),
+        "quantising": Fusion.side_by_side((decode, decode), Quantise(DType.BFLOAT16, decode.a)),
         "int32 sums": replace(decode, out_dtype=DType.INT32, extras=decode.extras[:1]),
     }
-    return [
-        *(Case(name, problem, FusedConfig(_TILES)) for name, problem in floats.items()),
-        *(Case(name, x, QuantGroupedConfig.of(_TILES, x)) for name, x in int8.items()),
-    ]
+    return [Case(family, problem, _TILES) for family, problem in problems.items()]
+
+
+def _gated(matmuls: tuple[Problem, ...], *saved: Node) -> Fusion:
+    gate, up = HALVES if len(matmuls) == 1 else (PRODUCT, product(1))
+    roots, n = (Node("mul", (Node("silu", (gate,)), up)), *saved), matmuls[0].n * len(matmuls) // 2
+    return Fusion(matmuls, tuple(Store(x, DType.BFLOAT16, Strides(0, n, 1)) for x in roots))
 
 
 def _wide() -> list[Case]:
@@ -185,8 +179,8 @@ def _wide() -> list[Case]:
     scaled = wide("addmm.dtype", replace(Problem.dense(_M, _N, _K, op="addmm"), alpha=0.5))
     integers = wide(INT_MM, Problem.dense(_M, _N, _K, DType.INT8), DType.INT32)
     return [
-        Case("float32 output", wide("mm.dtype", Problem.dense(_M, _N, _K)), WideConfig(_TILES)),
-        Case("float32 output, scaled", scaled, WideConfig(_TILES)),
-        Case("float32 output, split-K", router, WideConfig(replace(_TILES, splits=8))),
-        Case("int32 output", integers, WideConfig(_TILES)),
+        Case("float32 output", wide("mm.dtype", Problem.dense(_M, _N, _K)), _TILES),
+        Case("float32 output, scaled", scaled, _TILES),
+        Case("float32 output, split-K", router, replace(_TILES, splits=8)),
+        Case("int32 output", integers, _TILES),
     ]

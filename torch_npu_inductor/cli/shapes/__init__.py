@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, first_matmul
 from torch_npu_inductor.cli.shapes import lists, profiles
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
 from torch_npu_inductor.cli.shapes.rows import MOST_SHAPES, Row, shape_from_fields
@@ -30,7 +31,7 @@ _ANY_SIZES = {"m": "1", "n": "1", "k": "1"}
 class Listed(NamedTuple):
     """`notes` say what was skipped or assumed. Only a profile fills `profiled`."""
 
-    problems: list[Problem]
+    problems: list[Computation]
     profiled: Mapping[Problem, Profiled]
     notes: list[str]
 
@@ -54,7 +55,7 @@ class Listing:
         layout = usual.layout if self.defaults.get("layout") else None
         assumed = problems.Assumed(layout, usual.lists_sizes)
         profiled = problems.profiled_problems(self.tasks, assumed, notes)
-        made: dict[object, Problem] = {}
+        made: dict[object, Computation] = {}
         rows = problems.without_labels(self.rows, self.op_may_be_label, self.defaults, notes)
         for where, said in rows:
             if said not in made:
@@ -97,14 +98,15 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
     return listing
 
 
-def read_problems(argument: str, dtype: str = "float16", **defaults: str) -> list[Problem]:
+def read_problems(argument: str, dtype: str = "float16", **defaults: str) -> list[Computation]:
     """Both steps at once."""
     return read_listing(argument, dtype, **defaults).problems().problems
 
 
 def problem_from_fields(row: Mapping[str, str], where: str) -> Problem:
     """It imports torch, unless a cell is bad."""
-    return Listing(where, {}, [(where, shape_from_fields(row, where))]).problems().problems[0]
+    listing = Listing(where, {}, [(where, shape_from_fields(row, where))])
+    return first_matmul(listing.problems().problems[0])
 
 
 def _most_bytes_under(columns: set[str]) -> int | None:
@@ -114,7 +116,7 @@ def _most_bytes_under(columns: set[str]) -> int | None:
 
 
 def _entries(path: Path, contents: file_format.Contents) -> list[Row]:
-    found: dict[Problem, None] = {}
+    found: dict[Computation, None] = {}
     for entry in file_format.entries_in(contents):
         found[entry.problem] = None
         if len(found) > MOST_SHAPES:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from catlass_templates import DType, Problem
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from catlass_templates.problem import FLOAT_DTYPES, Role
 from torch_npu_inductor.cli.shapes import profiles, vendor_calls
 from torch_npu_inductor.cli.shapes.profiles import Profiled, Task
@@ -19,17 +20,17 @@ MOST_PRODUCTS_LOG2 = 46
 _NAMESPACES = re.compile(r"^((torch|torch_npu|ops|aten|npu)(\.|::))*|\.default$")
 
 
-def problem_of(said: Shape | Problem, where: str) -> Problem:
+def problem_of(said: Shape | Computation, where: str) -> Computation:
     """Raises `BadShapes` unless an operator takes it and it is within the limits."""
-    if isinstance(said, Shape):
-        problem = _typed(said, where)
-    elif said.op not in operators():
-        raise _unknown(said.op, where)
-    elif reason := operator_for(said).why_not(problem := said):
-        raise BadShapes(f"{where}: for {said.label}, {reason}. Mend that entry, or remove it.")
-    if limit := _limit_passed(problem):
-        sizes = f"{problem.m}x{problem.n}x{problem.k}"
-        raise BadShapes(f"{where}: for {sizes}, {limit}, which is the limit. Check the sizes.")
+    problem = _typed(said, where) if isinstance(said, Shape) else said
+    if (op := first_matmul(problem).op) not in operators():
+        raise _unknown(op, where)
+    if reason := operator_for(problem).why_not(problem):
+        raise BadShapes(f"{where}: for {problem.label}, {reason}. Mend that entry, or remove it.")
+    for matmul in problem.matmuls if isinstance(problem, Fusion) else [problem]:
+        if limit := _limit_passed(matmul):
+            sizes = f"{matmul.m}x{matmul.n}x{matmul.k}"
+            raise BadShapes(f"{where}: for {sizes}, {limit}, which is the limit. Check the sizes.")
     return problem
 
 
@@ -38,7 +39,7 @@ def without_labels(
 ) -> list[Row]:
     """A column `op` that names no operator holds labels. In one that does, # starts a comment."""
     usual = defaults.get("op", "")
-    texts = {said.op for _, said in rows} - {"", usual}
+    texts = {(x if isinstance(x, Shape) else first_matmul(x)).op for _, x in rows} - {"", usual}
     if op_may_be_label and texts and not any(_named(text.lstrip("# ")) for text in texts):
         notes.append("Skipped the column op: it names no operator.")
         return [
@@ -85,7 +86,6 @@ def _examples(shape: Shape) -> Iterator[tuple[Operator, Problem]]:
 
 def _oddity(operator: Operator, problem: Problem) -> tuple[int, ...]:
     return (
-        problem.is_fused or bool(problem.b_dtype),
         (problem.out_dtype or problem.dtype) not in FLOAT_DTYPES,
         bool(problem.grouped_along),
         operator.why_vendor_may_not_win is not None,
@@ -183,9 +183,9 @@ def _called(reading: Reading) -> Problem:
     shape = Shape(m, n, k, call.a.element, batch, not is_grouped, reading.layouts[0])
     shape = dataclasses.replace(shape, bias=bool(call.bias), out_dtype=out.element)
     for operator, usual in _examples(shape):
-        form = bool(usual.grouped_along), bool(usual.extra(Role.SCALE)), usual.is_fused
+        form = bool(usual.grouped_along), bool(usual.extra(Role.SCALE))
         has_axes = is_scaled or (usual.out.batch > 0) == (out.rank == 3)
-        if form != (is_grouped, is_scaled, False) or not has_axes:
+        if form != (is_grouped, is_scaled) or not has_axes:
             continue
         problem = operator.read_problem(call, out)
         if isinstance(problem, Problem) and not operator.why_not(problem):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from catlass_templates import DType, Problem
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from catlass_templates.operands import is_transposed
 from catlass_templates.problem import Format
 from torch_npu_inductor.files.sheets import BadShapes, whole_number
@@ -56,7 +57,7 @@ class Shape:
     lists_sizes: bool = False
 
 
-Row = tuple[str, Shape | Problem]
+Row = tuple[str, Shape | Computation]
 """Where it stands, and what it says."""
 
 
@@ -103,20 +104,21 @@ def layout_of(problem: Problem) -> str:
     return "".join("NT"[is_transposed(*operand)] for operand in operands)
 
 
-def fields_of(problem: Problem) -> dict[str, str]:
+def fields_of(whole: Computation) -> dict[str, str]:
     """As much of it as a row's cells can say."""
+    problem = first_matmul(whole)
     sizes = {name: str(getattr(problem, name)) for name in ("m", "n", "k", "batch")}
     return {
         "op": problem.op,
         **sizes,
         "dtype": problem.dtype.value,
         "layout": layout_of(problem),
-        "out_dtype": (problem.out_dtype or problem.dtype).value,
+        "out_dtype": Fusion.of(whole).stores[0].dtype.value,
         "b_format": problem.b_format.value,
     }
 
 
-def exact_problem(given: Mapping[str, str], where: str) -> Problem:
+def exact_problem(given: Mapping[str, str], where: str) -> Computation:
     """The problem that a results file spells out, unless the cells beside it have been edited."""
     fix = "Empty that cell to tune what the others say."
     try:

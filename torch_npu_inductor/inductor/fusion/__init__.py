@@ -108,13 +108,12 @@ def lower_group(site: Site) -> Any | None:
     is_refused = any(switches.offer(each.problem).why_no_catlass for each in (site, *others))
     if is_refused or len(others) + 1 < len(group.matmuls):
         return None
-    firsts = [site] if others or group.epilogue else []
-    if group.quantiser:
-        firsts.insert(0, sites.quantising(site, fusions.unquantised[group.quantiser]))
+    prologues = [fusions.unquantised[group.quantiser]] if group.quantiser else []
+    prologues += [None] * bool(others or group.epilogue)
     # An epilogue starts the vector cores, which can take longer than a launch of its own.
     epilogues = [group.epilogue, None] if group.epilogue and others else [group.epilogue]
-    for epilogue, first in itertools.product(epilogues, firsts):
-        fused_site = sites.together([first, *others], epilogue)
+    for epilogue, rows in itertools.product(epilogues, prologues):
+        fused_site = sites.together([site, *others], epilogue, rows)
         decision = _tune(fused_site, epilogue)
         if decision.kernel:
             return fusions.spend(group.matmuls, epilogue, fused_site.emit_all(decision))
@@ -150,7 +149,7 @@ def _tune(site: Site, epilogue: Epilogue | None) -> Decision:
         site.tune_other_ranges()  # Needed if it turns out to win.
     if not (decision.kernel and epilogue):
         return decision
-    names = *["dynamic_quant"] * bool(site.problem.a_dtype), *epilogue.names
+    names = *["dynamic_quant"] * bool(site.problem.prologue), *epilogue.names
     return dataclasses.replace(
         decision, result=dataclasses.replace(decision.result, epilogue=names)
     )

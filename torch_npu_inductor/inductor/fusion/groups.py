@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from catlass_templates.families.forms import MOST_OPERANDS, MOST_WEIGHTS
+from catlass_templates.gemm.form import MOST_OPERANDS, MOST_WEIGHTS
 from catlass_templates.problem import Role
 from torch_npu_inductor.compat.dispatcher import schema_of
 from torch_npu_inductor.inductor.fusion import order

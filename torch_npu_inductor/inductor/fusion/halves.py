@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from catlass_templates.epilogue_tree import PRODUCT, Node, product
+from catlass_templates.epilogue_tree import HALVES, Node
 from torch_npu_inductor.inductor.fusion.matmuls import RESHAPES, are_same, item_of
 from torch_npu_inductor.ops.fused import SWIGLU
 
@@ -33,12 +33,12 @@ def halves_of(whole: fx.Node) -> tuple[list[fx.Node], dict[fx.Node, Node]] | Non
         items = sorted(users[0].users, key=item_of)
         if list(map(item_of, items)) != [0, 1]:
             return None
-        trees = dict(zip(items, (PRODUCT, product(1)), strict=True))
+        trees = dict(zip(items, HALVES, strict=True))
     elif targets == [aten.slice.Tensor] * 2 and all(is_last_axis(x, 1, 0) for x in users):
         first, second = sorted(users, key=lambda user: user.args[2:3] != (0,))
         if first.args[2:3] != (0,) or second.args[3:] not in ((_END,), (n,)) or first.args[4:]:
             return None
-        trees = {first: PRODUCT, second: product(1)}
+        trees = {first: HALVES[0], second: HALVES[1]}
     else:
         return None
     is_half = all(are_same([2 * node.meta["val"].shape[-1]], [n]) for node in trees)

@@ -99,7 +99,7 @@ class Epilogue:
         if not self.nodes or _is_reshape(self.last):
             return False
         users = (user for node in self.trees if node is not self.last for user in node.users)
-        read = {node for node in self.trees[self.last].walk() if node.op == "product"}
+        read = {node for node in self.trees[self.last].walk() if node.is_product}
         return (
             all(user in self.trees or user.op == "output" for user in users)
             and len(read) == products
@@ -170,7 +170,7 @@ def longest_epilogue(
     if best is None or (feeds_only_kernels(best.last) and best.last.target is not _SWIGLU):
         return None  # A Triton kernel must run after the matmul anyway, and does this for free.
     keeps_dtype = best.last.meta["val"].dtype == matmuls[0].product.meta["val"].dtype
-    return None if best.root_of(best.last).op == "product" and keeps_dtype else best
+    return None if best.root_of(best.last).is_product and keeps_dtype else best
 
 
 def _start(matmuls: Sequence[Matmul], in_halves: bool) -> Epilogue | None:
@@ -187,7 +187,7 @@ def _start(matmuls: Sequence[Matmul], in_halves: bool) -> Epilogue | None:
 
 def _as_read(tree: Node, dtype: torch.dtype) -> Node:
     """The value as the next operation gets it."""
-    is_rounded = tree.op in ("product", "cast")
+    is_rounded = tree.is_product or tree.op == "cast"
     if is_rounded or not casts.rounds_each_step(dtype):
         return tree
     return Node("cast", (tree,), dtype_name(dtype))

@@ -59,7 +59,7 @@ class Matmul:
         """Equal for matmuls that one kernel can compute together."""
         call = self.call
         shared = call.a, *(call.extras.get(role) for role in SHARED_ROLES)
-        kind = call.b.rank, call.batch, call.lists_sizes, call.folds_rows
+        kind = call.b.dtype, call.b.rank, call.batch, call.lists_sizes, call.folds_rows
         origins = (x and _origin(x.value, self.writes_before) for x in shared)
         return *origins, *kind, self.product.meta["val"].dtype
 
@@ -90,10 +90,8 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
         call = found.read_call(node.target, *fx.map_arg((node.args, node.kwargs), _operand))
         is_whole = product is node or (len(node.users) == 1 and item_of(product) == 0)
         is_along_k = Role.GROUP_LIST in call.extras and call.b.rank == 2
-        is_scaled = call.a.dtype == torch.int8 and Role.SCALE in call.extras
-        is_rounded = value.dtype in FLOATS and (call.a.dtype == value.dtype or is_scaled)
-        if is_whole and is_rounded and not is_along_k and not call.why_no_problem():
-            yield Matmul(node, product, found, call, writes_before)
+        if is_whole and value.dtype in FLOATS and not is_along_k and not call.why_no_problem():
+            yield Matmul(node, product, call.variant or found, call, writes_before)
 
 
 def is_recomputed(node: fx.Node) -> bool:

@@ -1,13 +1,14 @@
 """Makes one fused site of the sites of matmuls that are being lowered."""
 
-import dataclasses
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 from torch import fx
 
-from catlass_templates import DType, products
-from catlass_templates.problem import Extra, Output, Role, Strides
+from catlass_templates.epilogue_tree import Node
+from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.problem import Role
 from torch_npu_inductor.compat.inductor import V, convert_shape_to_inductor, ir, lowering
 from torch_npu_inductor.inductor import hints
 from torch_npu_inductor.inductor.fusion.match import Epilogue
@@ -15,7 +16,6 @@ from torch_npu_inductor.inductor.fusion.matmuls import SHARED_ROLES, Matmul
 from torch_npu_inductor.inductor.site import Site
 from torch_npu_inductor.ops import Operand, operator_for
 from torch_npu_inductor.ops.mm import broadcast_strides_of, strides_of
-from torch_npu_inductor.ops.operands import dtype_name
 
 
 def sibling(first: Site, matmul: Matmul) -> Site | None:
@@ -31,42 +31,29 @@ def sibling(first: Site, matmul: Matmul) -> Site | None:
     return None if isinstance(problem, str) else Site(problem, call, layout)
 
 
-def quantising(site: Site, rows: Any) -> Site:
-    """With `rows` in the place of their quantised values and scales."""
-    a = hints.in_memory(lowering.view(rows, site.call.a.value.get_size()))
-    extras = dict(site.call.extras)
-    del extras[Role.TOKEN_SCALE]
-    problem = products.quantising(site.problem, a.element, strides_of(a))
-    return Site(problem, dataclasses.replace(site.call, a=a, extras=extras), site.layout)
-
-
-def together(sites: Sequence[Site], epilogue: Epilogue | None) -> Site:
-    """Its outputs are the epilogue's, or else the products."""
-    first, *others = sites
-    problems = [site.problem for site in sites]
-    own = ((x.call.b, x.call.bias, x.call.extras.get(Role.SCALE)) for x in others)
-    inputs = [operand.value for operands in own for operand in operands if operand]
-    if epilogue is None:
-        problem, layouts = products.side_by_side(*problems), [site.layout for site in sites]
-    else:
+def together(sites: Sequence[Site], epilogue: Epilogue | None, unquantised: Any = None) -> Site:
+    """Its outputs are the epilogue's, or else the products. Its kernel quantises `unquantised`."""
+    first, matmuls = sites[0], tuple(site.problem for site in sites)
+    operands, prologue, inputs = [site.call.by_role for site in sites], None, []
+    if unquantised is not None:
+        rows = hints.in_memory(lowering.view(unquantised, first.call.a.value.get_size()))
+        operands[0][Role.A], prologue = rows, Quantise(rows.element, strides_of(rows))
+    fusion, layouts = Fusion.side_by_side(matmuls, prologue), [site.layout for site in sites]
+    if epilogue:
         size = [*first.layout.size[:-1], *convert_shape_to_inductor(epilogue.shape[-1:])]
         dtypes = (node.meta["val"].dtype for node in epilogue.outputs)
         layouts = [ir.FixedLayout(first.layout.device, dtype, size) for dtype in dtypes]
-        outputs = [
-            Output(epilogue.root_of(node), *_stored(first, layout))
-            for node, layout in zip(epilogue.outputs, layouts, strict=True)
-        ]
-        extras = [_extra(node, axes, size) for node, axes in epilogue.extras.items()]
-        described = [Extra(x.element, broadcast_strides_of(x)) for x in extras]
-        problem = products.with_epilogue(products.with_weights(*problems), outputs, described)
-        inputs += [extra.value for extra in extras]
-    return Site(problem, first.call, layouts[0], inputs, more_layouts=layouts[1:])
+        stores = tuple(map(_store, map(epilogue.root_of, epilogue.outputs), layouts, repeat(first)))
+        inputs = [_extra(node, axes, size) for node, axes in epilogue.extras.items()]
+        described = tuple(Input(x.element, broadcast_strides_of(x)) for x in inputs)
+        fusion = Fusion(matmuls, stores, described, prologue)
+    in_order = fusion.in_order(operands, inputs)
+    return Site(fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:])
 
 
-def _stored(site: Site, layout: ir.Layout) -> tuple[DType, int, Strides]:
+def _store(node: Node, layout: ir.Layout, site: Site) -> Store:
     out = hints.of_layout(layout)
-    strides = operator_for(site.problem).problem(site.call, out).out
-    return DType(dtype_name(out.dtype)), out.shape[-1], strides
+    return Store(node, out.element, operator_for(site.problem).problem(site.call, out).out)
 
 
 def _extra(node: fx.Node, axes: tuple[bool, ...], size: Sequence[Any]) -> Operand:

@@ -8,22 +8,29 @@ import torch
 from torch import fx
 
 from catlass_templates.epilogue_tree import Node
+from catlass_templates.graph.operations import OPERATIONS
 from torch_npu_inductor.ops.operands import dtype_name
 
 aten = torch.ops.aten
 _ONE = Node("constant", value=1.0)
-_SAME_IN_A_TREE = {
-    **{getattr(aten, op).default: op for op in ("neg", "abs", "exp", "relu", "silu", "sigmoid")},
-    **{getattr(aten, op).default: op for op in ("tanh", "maximum", "minimum")},
-    **{getattr(aten, op).Tensor: op for op in ("add", "sub", "mul", "div")},
-    **{getattr(aten, op).Scalar: op for op in ("add", "sub", "mul", "div")},
-    **dict.fromkeys((aten.clamp_min.default, aten.clamp_min.Tensor), "maximum"),
-    **dict.fromkeys((aten.clamp_max.default, aten.clamp_max.Tensor), "minimum"),
+_BY_CALL: dict[object, str] = {
+    (f"aten::{aten_name}", operation.keywords): name
+    for name, operation in OPERATIONS.items()
+    for aten_name in operation.aten or [name]
 }
 
 
 def is_cast(node: fx.Node) -> bool:
     return node.target is torch.ops.prims.convert_element_type.default
+
+
+def operation_of(node: fx.Node) -> str | None:
+    """Its row in the table of operations."""
+    name = getattr(node.target, "name", str)().partition(".")[0]
+    plain = {"alpha": node.kwargs.get("alpha"), "approximate": "none"}
+    keywords = tuple(pair for pair in node.kwargs.items() if pair not in plain.items())
+    op = _BY_CALL.get((name, keywords)) if all(isinstance(x, str) for _, x in keywords) else None
+    return op if op and len(node.args) == OPERATIONS[op].arity else None
 
 
 def tree_of(node: fx.Node, operand: Callable[[Any], Node | None]) -> Node | None:
@@ -33,20 +40,17 @@ def tree_of(node: fx.Node, operand: Callable[[Any], Node | None]) -> Node | None
         if value is None or dtype == torch.float32:
             return value
         return Node("cast", (value,), dtype_name(dtype))
-    if node.target is aten.gelu.default:
-        value = operand(node.args[0])
-        return value and Node("gelu_tanh" if _is_tanh_gelu(node) else "gelu", (value,))
     if node.target is aten.reciprocal.default:
         value = operand(node.args[0])
         return value and Node("div", (_ONE, value))
-    op = _SAME_IN_A_TREE.get(node.target)
-    if op is None or node.kwargs.keys() - {"alpha"}:
+    if (op := operation_of(node)) is None:
         return None
-    found = [operand(argument) for argument in (*node.args, *node.kwargs.values())]
+    alpha = [node.kwargs["alpha"]] if "alpha" in node.kwargs else []
+    found = [operand(argument) for argument in (*node.args, *alpha)]
     arguments = [argument for argument in found if argument]
     if len(arguments) < len(found):
         return None
-    if len(arguments) == 3:  # add and sub scale their second argument by alpha.
+    if alpha:  # add and sub scale their second argument by alpha.
         arguments[1:] = [Node("mul", tuple(arguments[1:]))]
     return _as_silu(Node(op, tuple(arguments)))
 
@@ -60,15 +64,11 @@ def names_of(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
         sources = node.meta.get("from_node")
         if name in ("_to_copy", "convert_element_type"):
             name = "cast"
-        elif node.target is aten.gelu.default and _is_tanh_gelu(node):
+        elif operation_of(node) == "gelu_tanh":
             name = "gelu_tanh"
         return name, sources[0].name if sources else node
 
     return tuple(name for (name, _), _ in itertools.groupby(map(origin, nodes)))
-
-
-def _is_tanh_gelu(node: fx.Node) -> bool:
-    return node.kwargs.get("approximate") == "tanh"
 
 
 def _as_silu(tree: Node) -> Node:

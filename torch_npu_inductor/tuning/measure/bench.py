@@ -9,15 +9,15 @@ from typing import Any, Protocol
 
 import torch
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.ops.operands import Operands
+from torch_npu_inductor.ops.reference import Reference
 from torch_npu_inductor.toolchain import KernelRefused, dispatch
 from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
-from torch_npu_inductor.tuning.measure.verify import Reference
 
 FAILED_TO_RUN = "it failed to run"
 
@@ -48,7 +48,7 @@ class DeviceFault(Error, RuntimeError):
 class Trial:
     """What a bench needs to know. The reference is computed on the host if ATen itself failed."""
 
-    problem: Problem
+    problem: Computation
     warm_l2: bool = False
     verify: bool = True
     host_reference: bool = False

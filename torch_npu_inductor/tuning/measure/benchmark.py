@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.masks import physical_ids
@@ -143,7 +143,7 @@ class Benchmark:
 
 
 def verify(
-    problem: Problem, choice: Choice, manager: DeviceManager, isolation: Isolation | None
+    problem: Computation, choice: Choice, manager: DeviceManager, isolation: Isolation | None
 ) -> None:
     """Runs a built choice once, and times nothing. Raises `Rejected`."""
     (bench,) = _benches(Trial(problem), manager, isolation)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.tuning.choices import Choice
@@ -43,7 +44,7 @@ def serve(parent: Connection) -> None:
         if bench is None:
             # Set in the parent's code, so the environment does not carry it.
             matmul_options = torch.get_device_module(manager.device).matmul
-            matmul_options.allow_hf32 = request.trial.problem.allow_hf32
+            matmul_options.allow_hf32 = first_matmul(request.trial.problem).allow_hf32
             bench = LocalBench(request.trial, manager.device)
         value, error = None, None
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.tuning.measurements import Measurements, with_unasked
 
 Platform = Mapping[str, str]
@@ -17,7 +17,7 @@ _CONDITIONS = ("l2", "cores")
 class Entry:
     """A problem that was measured on a platform, or only recorded."""
 
-    problem: Problem
+    problem: Computation
     valid_for: Platform = field(default_factory=dict)
     measurements: Measurements | None = None
 
@@ -31,7 +31,7 @@ class Entry:
 
 
 class Store(Protocol):
-    def get(self, problem: Problem, platform: Platform) -> Entry | None: ...
+    def get(self, problem: Computation, platform: Platform) -> Entry | None: ...
 
     def put(self, entry: Entry) -> None: ...
 
@@ -58,6 +58,6 @@ def differences(stored: Platform, wanted: Platform) -> Differences:
     return found
 
 
-def key_of(problem: Problem, platform: Platform) -> str:
+def key_of(problem: Computation, platform: Platform) -> str:
     """For stores in which everything must match."""
     return hashlib.sha256(repr((problem, sorted(platform.items()))).encode()).hexdigest()[:32]

@@ -29,9 +29,7 @@ class Coverage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
     def includes(self, problem: Problem, way_in: WayIn) -> bool:
-        """A fusion never is included: without an entry, its matmuls run one by one."""
-        is_known = kind_of(problem) in self.operators and way_in in self.ways_in
-        return is_known and not problem.is_fused
+        return kind_of(problem) in self.operators and way_in in self.ways_in
 
 
 def kind_of(problem: Problem) -> str:

@@ -4,15 +4,17 @@ All entries are checked when a file is read, but stay text until they are asked 
 """
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
 from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation, Fusion, Input, Store
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.files.outputs import TUNING_FILE_MARK as _MARK
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, ranked
@@ -42,7 +44,7 @@ class Contents:
     def lines_near(self, section: Section, problem: Any) -> list[Line]:
         return self.sections.setdefault(section, {}).setdefault(shelf(problem), [])
 
-    def find(self, section: Section, problem: Problem) -> Entry | None:
+    def find(self, section: Section, problem: Computation) -> Entry | None:
         lines = self.sections.get(section, {}).get(shelf(problem), ())
         entries = (entry_of(section, line) for line in reversed(lines))
         return next((entry for entry in entries if entry.problem == problem), None)
@@ -59,7 +61,9 @@ class Contents:
 
 
 def _has_strides(problem: Any) -> None:
-    others = (*problem.extras, *problem.more_outputs)
+    others = getattr(problem, "extras", None)
+    if others is None:
+        others = *problem.stores, *problem.inputs, *filter(None, [problem.prologue])
     if others and not all(0 <= step < 2**62 for each in others for step in each.strides):
         raise ValueError("strides must be from 0 to 2**62 - 1")
 
@@ -72,26 +76,34 @@ _BOUNDED: dict[str, Any] = {
     **dict.fromkeys(("a", "b", "out"), _Steps),
     "bias": _Steps | None,
 }
-# As `Problem`, but with bounds, with no unknown fields, and several times as fast to make.
-_CheckedProblem: Any = msgspec.defstruct(
-    "problem",
-    [
-        (each.name, _BOUNDED.get(each.name, each.type))
+
+
+def _checked_form(kind: Any, bounded: dict[str, Any], without: str = "") -> Any:
+    """As `kind`, but with bounds, with no unknown fields, and several times as fast to make."""
+    fields: Any = [
+        (each.name, bounded.get(each.name, each.type))
         + (each.default,) * (each.default is not dataclasses.MISSING)
-        for each in dataclasses.fields(Problem)
-    ],
-    namespace={"__post_init__": _has_strides},
-    forbid_unknown_fields=True,
-)
+        for each in dataclasses.fields(kind)
+        if each.name != without
+    ]
+    checks = {"__post_init__": _has_strides} if bounded else {}
+    return msgspec.defstruct(kind.__name__, fields, namespace=checks, forbid_unknown_fields=True)
 
 
-class _CheckedEntry(msgspec.Struct, forbid_unknown_fields=True):
-    problem: _CheckedProblem
-    outcome: Measurements
+_SOME = msgspec.Meta(min_length=1)
+_CheckedProblem = _checked_form(Problem, _BOUNDED, without="epilogue")
+_CheckedStore, _CheckedInput = _checked_form(Store, {}), _checked_form(Input, {})
+_PARTS: dict[str, Any] = {
+    "matmuls": Annotated[list[_CheckedProblem], _SOME],  # type: ignore[valid-type]
+    "stores": Annotated[list[_CheckedStore], _SOME],  # type: ignore[valid-type]
+    "inputs": tuple[_CheckedInput, ...],  # type: ignore[valid-type]
+}
+_CheckedFusion = _checked_form(Fusion, _PARTS)
+_Kind = TypeVar("_Kind")
 
 
-class _Tuned(msgspec.Struct):
-    problem: Problem
+class _Tuned(msgspec.Struct, Generic[_Kind], forbid_unknown_fields=True):
+    problem: _Kind
     outcome: Measurements
 
 
@@ -115,10 +127,12 @@ def is_tuning_file(content: bytes) -> bool:
 
 def shelf(problem: Any) -> int:
     """Quick to find, and shared only by problems that differ in a dtype, a format or a flag."""
+    if hasattr(problem, "matmuls"):
+        stored = ((each.node, each.strides) for each in problem.stores)
+        return hash((*map(shelf, problem.matmuls), *stored, *(x.strides for x in problem.inputs)))
     sizes = problem.op, problem.m, problem.n, problem.k, problem.batch
     strides = problem.a, problem.b, problem.out, problem.bias, *(x.strides for x in problem.extras)
-    values = problem.alpha, problem.beta, problem.epilogue, problem.more_outputs
-    return hash((sizes, strides, values))
+    return hash((sizes, strides, problem.alpha, problem.beta))
 
 
 def section_of(platform: Platform) -> Section:
@@ -133,19 +147,17 @@ def parse(content: bytes, name: object) -> Contents:
     version = document.torch_npu_inductor_tuning_format
     contents = Contents(covers=document.covers or EVERYTHING)
     upgrade = old_formats.Upgrade(version, shelf)
-    for line, problem in _checked(document.recorded, _CheckedProblem, name, "recorded"):
+    for line, problem in _checked(document.recorded, False, name, "recorded"):
         contents.lines_near((), problem).append(upgrade.with_roles(problem, line))
     for number, section in enumerate(document.tuned):
         if missing := [key for key in HARD_KEYS if key not in section.valid_for]:
             place = f"tuned.{number}.valid_for"
             raise BadTuningFile(f"{name} is damaged at {place}: it has no {missing[0]}. {_FIX}")
         key = section_of(upgrade.begin(section.valid_for))
-        for line, entry in _checked(
-            section.entries, _CheckedEntry, name, f"tuned.{number}.entries"
-        ):
-            line = upgrade.with_roles(entry.problem, line)
-            contents.lines_near(key, entry.problem).append(line)
-            upgrade.note(entry.problem, line)
+        for line, problem in _checked(section.entries, True, name, f"tuned.{number}.entries"):
+            line = upgrade.with_roles(problem, line)
+            contents.lines_near(key, problem).append(line)
+            upgrade.note(problem, line)
     for platform, place_in_section, implied in upgrade.implied_entries():
         contents.sections[section_of(platform)][place_in_section].append(implied)
     contents.covers &= upgrade.covers
@@ -153,14 +165,42 @@ def parse(content: bytes, name: object) -> Contents:
 
 
 def _checked(
-    lines: list[msgspec.Raw], kind: Any, name: object, place: str
+    lines: list[msgspec.Raw], is_tuned: bool, name: object, place: str
 ) -> Iterator[tuple[msgspec.Raw, Any]]:
-    check = msgspec.json.Decoder(kind).decode
+    """Each line in today's form, with its problem."""
     for number, line in enumerate(lines):
         try:
-            yield line, check(line)
+            yield _check(line, is_tuned)
         except (ValueError, RecursionError) as error:
             raise BadTuningFile(f"{name} is damaged at {place}.{number}: {error}. {_FIX}") from None
+
+
+def _check(line: msgspec.Raw, is_tuned: bool) -> tuple[msgspec.Raw, Any]:
+    try:
+        found = _decoder(_CheckedProblem, is_tuned)(line)
+    except msgspec.ValidationError:
+        line = old_formats.with_fusion(line, is_tuned, problem_fields)
+        kind = _CheckedFusion if _is_of_fusion(line, is_tuned) else _CheckedProblem
+        found = _decoder(kind, is_tuned)(line)
+    return line, found.problem if is_tuned else found
+
+
+@functools.cache
+def _decoder(kind: Any, is_tuned: bool) -> Callable[[Any], Any]:
+    return msgspec.json.Decoder(_Tuned[kind] if is_tuned else kind).decode
+
+
+def _is_of_fusion(line: bytes | msgspec.Raw, is_tuned: bool) -> bool:
+    fields = _decoder(dict, False)(line)
+    problem = fields.get("problem") if is_tuned else fields
+    return isinstance(problem, dict) and "matmuls" in problem
+
+
+def _decoded(line: bytes, is_tuned: bool) -> Any:
+    try:
+        return _decoder(Problem, is_tuned)(line)
+    except msgspec.ValidationError:
+        return _decoder(Fusion, is_tuned)(line)
 
 
 def _document(content: bytes, name: object) -> _Document:
@@ -197,24 +237,25 @@ def _check_version(version: object, name: object) -> None:
 
 def entry_of(section: Section, line: Line) -> Entry:
     if not section:
-        return Entry(msgspec.json.decode(bytes(line), type=Problem))
-    tuned = msgspec.json.decode(bytes(line), type=_Tuned)
+        return Entry(_decoded(bytes(line), False))
+    tuned = _decoded(bytes(line), True)
     outcome = tuned.outcome
     # JSON gives keys no order, and tools sort them.
     times_us = dict(sorted(outcome.times_us.items(), key=lambda pair: pair[::-1]))
     rejected = dict(sorted(outcome.rejected.items()))
     names = outcome.kernel, *ranked(outcome.choices, times_us), *times_us, *rejected
     choices = {name: outcome.choices.get(name) or kernel_names.fields_of(name) for name in names}
+    choices = {name: old_formats.with_template(name, each) for name, each in choices.items()}
     in_order = msgspec.structs.replace(
         outcome, times_us=times_us, rejected=rejected, choices=choices
     )
     return Entry(tuned.problem, dict(section), in_order)
 
 
-def problem_in(text: str) -> Problem:
+def problem_in(text: str | bytes) -> Computation:
     """One that is spelled as in a file. Raises ValueError."""
-    msgspec.json.decode(text, type=_CheckedProblem)
-    return msgspec.json.decode(text, type=Problem)
+    line, _ = _check(msgspec.Raw(text), False)
+    return _decoded(bytes(line), False)
 
 
 def entries_in(contents: Contents) -> Iterable[Entry]:

@@ -12,7 +12,7 @@ _BUILT_IN = re.compile(
     r"(_pack(?P<repack>ab|a|b))?(?P<stagger>_stagger)?"
     r"(?P<on_cube>_oncube)?(_cores(?P<cores>\d{1,5}))?(_lead(?P<lead>\d{1,3}))?"
     r"(?P<bypass>_bypass)?(?P<carry>_carry)?"
-    r"(?P<family>_fused|_int8|_grouped|_int8_grouped)?",
+    r"(?:_int8|_grouped|_wide|_mx|_fused){0,3}",
     re.ASCII,
 )
 
@@ -27,10 +27,12 @@ def fields_of(name: str) -> ChoiceFields:
     if not (match := _BUILT_IN.fullmatch(name)):
         return ChoiceFields("catlass")
     parts = {key: text for key, text in match.groupdict().items() if text}
-    family = parts.pop("family", None)
     config: dict[str, Any] = {
         key: int(text) if text.isdigit() else text.startswith("_") or text
         for key, text in parts.items()
     }
-    template = "matmul" if family is None else "fused" if family == "_fused" else "quant_grouped"
-    return ChoiceFields("catlass", template, config)
+    return ChoiceFields("catlass", "matmul", config)
+
+
+def is_built_in(name: str) -> bool:
+    return bool(_BUILT_IN.fullmatch(name))

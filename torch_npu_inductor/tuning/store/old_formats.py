@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from catlass_templates.problem import DType, Format, Role
-from torch_npu_inductor.tuning.store import HARD_KEYS, Platform
+from torch_npu_inductor.tuning.measurements import ChoiceFields
+from torch_npu_inductor.tuning.store import HARD_KEYS, Platform, kernel_names, old_fusions
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, covering
 
 _OF_FORMAT_1 = "mm addmm bmm baddbmm _grouped_mm npu_quant_matmul npu_grouped_matmul"
@@ -19,6 +20,7 @@ _COVERAGE = {
     1: covering(_OF_FORMAT_1, "compiled"),
     2: covering(_OF_FORMAT_1 + _ADDED_IN_FORMAT_2, "compiled", "eager"),
 }
+_TEMPLATES = "fused", "quant_grouped", "wide_output", "mx"
 _NOT_JSON = re.compile(rb'("value"\s*:\s*)(-?Infinity|NaN)\b')
 
 
@@ -28,6 +30,22 @@ def as_json(content: bytes) -> bytes:
     return content if is_plain else _NOT_JSON.sub(rb'\1"\2"', content)
 
 
+def with_fusion(line: msgspec.Raw, is_tuned: bool, as_json: Callable[[Any], Any]) -> msgspec.Raw:
+    """Both formats spelled a fusion as one problem with more fields. Raises ValueError."""
+    entry = msgspec.json.decode(line, type=dict)
+    problem = entry.get("problem") if is_tuned else entry
+    if not (isinstance(problem, dict) and problem.keys() & old_fusions.FIELDS):
+        return line
+    fields = as_json(old_fusions.upgraded(problem))
+    return msgspec.Raw(msgspec.json.encode({**entry, "problem": fields} if is_tuned else fields))
+
+
+def with_template(name: str, choice: ChoiceFields) -> ChoiceFields:
+    """The built-in kernels had several templates, whose configs are all today's."""
+    is_old = choice.template in _TEMPLATES and kernel_names.is_built_in(name)
+    return msgspec.structs.replace(choice, template="matmul") if is_old else choice
+
+
 class InFractals(msgspec.Struct, gc=False):
     """The entry that a line of format 1 implies. Most are never asked for, so it is made late."""
 
@@ -35,7 +53,8 @@ class InFractals(msgspec.Struct, gc=False):
 
     def __bytes__(self) -> bytes:
         entry = msgspec.json.decode(self.line)
-        entry["problem"]["b_format"] = Format.FRACTAL_NZ.value
+        problem = entry["problem"]
+        problem.get("matmuls", [problem])[0]["b_format"] = Format.FRACTAL_NZ.value
         for choice in entry["outcome"].get("choices", {}).values():
             choice.pop("binary", None)  # It was verified on another weight.
         return msgspec.json.encode(entry)
@@ -58,7 +77,7 @@ class Upgrade:
 
     def with_roles(self, problem: Any, line: msgspec.Raw) -> msgspec.Raw:
         """Format 1 told a matmul's group list and scales by their places, and 2 kept its lines."""
-        if self._version > 2 or not problem.extras or problem.epilogue:
+        if self._version > 2 or not getattr(problem, "extras", None):
             return line
         if any(extra.role is not Role.INPUT for extra in problem.extras):
             return line
@@ -78,10 +97,11 @@ class Upgrade:
         return self._platform
 
     def note(self, problem: Any, line: msgspec.Raw) -> None:
+        whole, problem = problem, getattr(problem, "matmuls", [problem])[0]
         is_fractal = problem.b_format is Format.FRACTAL_NZ
         if not (is_fractal or (self._is_format_1 and _could_be_fractal(problem))):
             return
-        shelf = self._shelf(problem)
+        shelf = self._shelf(whole)
         dtypes = problem.dtype, problem.out_dtype, problem.bias_dtype, problem.lists_sizes
         key = hash((shelf, dtypes, *map(self._platform.get, HARD_KEYS)))
         if is_fractal:

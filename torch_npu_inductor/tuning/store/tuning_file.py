@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from catlass_templates import Problem
+from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.files import remove_drafts, write_atomically
 from torch_npu_inductor.tuning.store import Entry, Platform, differences, file_format, on_disk
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
@@ -78,11 +78,11 @@ class TuningFile:
         with self._current() as contents:
             return list(file_format.entries_in(contents)), contents.covers
 
-    def entries_of(self, problem: Problem) -> list[Entry]:
+    def entries_of(self, problem: Computation) -> list[Entry]:
         with self._current() as contents:
             return list(filter(None, (contents.find(each, problem) for each in contents.sections)))
 
-    def get(self, problem: Problem, platform: Platform) -> Entry | None:
+    def get(self, problem: Computation, platform: Platform) -> Entry | None:
         """The measured entry that comes nearest to `platform`. It may still be of no use there."""
 
         def distance(entry: Entry) -> tuple[object, ...]:
@@ -92,7 +92,7 @@ class TuningFile:
         measured = (entry for entry in self.entries_of(problem) if entry.measurements)
         return min(measured, key=distance, default=None)
 
-    def digest(self, problems: Iterable[Problem]) -> str:
+    def digest(self, problems: Iterable[Computation]) -> str:
         """Changes with any entry that could serve one of `problems`."""
         found = (entry for problem in problems for entry in self.entries_of(problem))
         texts = sorted(repr((entry.valid_for, file_format.line_of(entry))) for entry in found)

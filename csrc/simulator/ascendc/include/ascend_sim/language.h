@@ -11,7 +11,12 @@
 
 // With everything inlined, one address gives the whole chain of source lines.
 #define __global__ __attribute__((flatten))
+#if defined(__OPTIMIZE__) && !defined(__clang__)
+// GCC flattens recursively. Inlining into every function on the way would only slow the build.
+#define __forceinline__ inline
+#else
 #define __forceinline__ inline __attribute__((always_inline))
+#endif
 #define __aicore__
 #define __simd_vf__
 #define __cube__

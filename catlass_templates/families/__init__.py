@@ -1,1 +1,0 @@
-"""The built-in kernel families, each with its config and its search space."""

@@ -1,0 +1,114 @@
+"""What becomes of the sums: csrc/kernels/epilogue.h."""
+
+import functools
+
+from catlass_templates.dtypes import FLOAT_DTYPES, DType
+from catlass_templates.epilogue_tree import (
+    MOST_EXTRAS,
+    MOST_OPERATIONS,
+    MOST_OUTPUTS,
+    MOST_PRODUCTS,
+)
+from catlass_templates.gemm.form import Form, Part
+from catlass_templates.gemm.steps import Program
+from catlass_templates.graph.fusion import Fusion
+from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
+from catlass_templates.problem import Problem, Role
+from catlass_templates.tiling import Tiling, tile_step
+
+
+def epilogue(form: Form, tiling: Tiling) -> Part:
+    return _epilogue(form, tiling.splits > 1, tiling.stream, tiling.on_cube)
+
+
+@functools.lru_cache(maxsize=8)
+def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
+    if refusal := why_not_epilogue(form):
+        return Part("", refusal=refusal)
+    if on_cube and not (splits or streams):
+        return Part("", refusal="only split-K and stream-K have ranges to add on the cube cores")
+    if on_cube and (form.is_int8 or not form.is_direct):
+        return Part("", refusal="sums that the cube cores add take no epilogue, and no scaling")
+    if form.is_direct and (on_cube or not (splits or streams)):
+        return Part("Direct<Operands>")
+    scales = form.is_scaled or (splits and form.is_one_float_product)
+    # Where the cube can finish a product, it passes that on rounded, in half the bytes.
+    sums = DType.FLOAT32 if scales or splits or streams else form.first.product_dtype
+    sums = DType.INT32 if form.is_int8 else sums
+    program = Program(form.fusion, sums, scales)
+    name = "Direct<Operands" if form.is_direct and streams else f"Steps<Operands, {sums.cpp_name}"
+    headers = "steps/driver.h", *["steps/dequantise.h"] * form.is_int8
+    return Part(f"{name}, {program.driver}>", headers, None, True, tuple(program.constants))
+
+
+def why_not_epilogue(form: Form) -> str | None:
+    """Why no tiling helps, or None."""
+    why_not_rows = _why_not_int8 if form.is_int8 else functools.partial(_why_not_floats, form)
+    if reason := next(filter(None, map(why_not_rows, form.fusion.matmuls)), None):
+        return reason
+    if form.first.product_dtype is DType.INT32:
+        return "an int32 output takes no fusion" if form.fusion != Fusion.of(form.first) else None
+    return None if form.is_side_by_side else _why_not_tree(form.fusion)
+
+
+def _why_not_floats(form: Form, matmul: Problem) -> str | None:
+    bias = matmul.bias if adds_bias(matmul) else None
+    if matmul.product_dtype not in FLOAT_DTYPES:
+        return "a floating-point product is float16, bfloat16 or float32"
+    if form.is_scaled:
+        is_gapped = bias and matmul.n > 1 and bias.column > 1
+        return "the bias's rows are neither contiguous nor constant" if is_gapped else None
+    if matmul.alpha != 1 or (bias and matmul.beta != 1):
+        return "kernels for MXFP8, groups or several weights take no alpha or beta"
+    if needs_epilogue(matmul):
+        return "with MXFP8, groups or several weights, a bias must be one row, and contiguous"
+    is_other = bias and not form.is_mx and matmul.bias_dtype not in (None, matmul.dtype)
+    return "the bias's dtype is not that of the operands" if is_other else None
+
+
+def _why_not_int8(matmul: Problem) -> str | None:
+    scale, tokens = matmul.extra(Role.SCALE), matmul.extra(Role.TOKEN_SCALE)
+    if matmul.alpha != 1 or matmul.beta != 1:
+        return "kernels for int8 take no alpha or beta"
+    if matmul.bias and matmul.n > 1 and matmul.bias.column != 1:
+        return "the bias is not contiguous"
+    if matmul.out_dtype is DType.INT32:
+        if matmul.bias or matmul.grouped_along or tokens:
+            return "an int32 output takes no bias, groups or scales for tokens"
+        rows = matmul.m if is_transposed(matmul.a, matmul.k) else 0
+        columns = 0 if is_transposed(matmul.b, matmul.n) else matmul.n
+        is_padded = scale and (rows % tile_step(1) or columns % tile_step(1))
+        return "an int32 output needs whole fractals of 32 by 32" if is_padded else None
+    if not scale or matmul.out_dtype not in (DType.FLOAT16, DType.BFLOAT16):
+        return "an int8 product needs a scale, and a float16, bfloat16 or int32 output"
+    if scale.strides.column > 1 or (tokens and matmul.m > 1 and tokens.strides.row != 1):
+        return "a scale is not contiguous"
+    return None
+
+
+def _why_not_tree(fusion: Fusion) -> str | None:
+    nodes, inputs, stores = fusion.nodes, fusion.inputs, fusion.stores
+    if {node for node in nodes if node.is_product} != {*fusion.products}:
+        return "the epilogue does not read the product of each weight"
+    for what, count, most in (
+        ("operations", sum(bool(node.args) for node in nodes), MOST_OPERATIONS),
+        ("extras", len(inputs), MOST_EXTRAS),
+        ("products", len(fusion.products), MOST_PRODUCTS),
+        ("outputs", len(stores), MOST_OUTPUTS),
+    ):
+        if count > most:
+            return f"the epilogue has more than {most} {what}"
+    casts = [node.value for node in nodes if node.op == "cast"]
+    for dtype in (*casts, *(x.dtype for x in stores), *(x.dtype for x in inputs)):
+        if dtype not in FLOAT_DTYPES:
+            return f"an epilogue takes no {getattr(dtype, 'value', dtype)}"
+    for node in nodes:
+        if node.op == "extra" and node.value not in range(len(inputs)):
+            return f"the epilogue reads extra {node.value!r}, which is not there"
+        if node.op == "constant" and not isinstance(node.value, int | float):
+            return f"the constant {node.value!r} is not a real number"
+    if any(store.node.op == "constant" for store in stores):
+        return "one of the epilogue's outputs is a constant"
+    if fusion.widths[0] > 1 and any(each.strides.column > 1 for each in inputs):
+        return "an extra's rows are neither contiguous nor constant"
+    return None

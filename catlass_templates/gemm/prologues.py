@@ -1,0 +1,41 @@
+"""What the vector cores make before the products: csrc/kernels/prologues."""
+
+from catlass_templates.dtypes import FLOAT_DTYPES, DType
+from catlass_templates.gemm.form import Form, Part
+from catlass_templates.gemm.main_loop import why_not_halves
+from catlass_templates.tiling import Tiling
+
+MOST_QUANTISED_K = 49152
+
+
+def prologue(form: Form, tiling: Tiling) -> Part:
+    if tiling.lead and (not tiling.repack or tiling.splits > 1):
+        return Part("", refusal="a lead is for repacking, with no split")
+    if tiling.repack:
+        on_cubes_alone = form.is_direct and (tiling.on_cube or not tiling.stream)
+        is_within = tiling.lead or (on_cubes_alone and tiling.splits == 1)
+        name = "Repack" if is_within else "RepackFirst"
+        return Part(name, ("prologues/repack.h",), _why_not_repacked(form, tiling), True)
+    if form.fusion.prologue:
+        return Part("Quantise", ("prologues/quantise.h",), _why_not_quantised(form), True)
+    return Part("NoPrologue")
+
+
+def _why_not_repacked(form: Form, tiling: Tiling) -> str | None:
+    if form.first.dtype not in FLOAT_DTYPES or form.first.grouped_along:
+        return "8-bit operands and groups are not repacked"
+    if "b" in tiling.repack and len(form.fusion.matmuls) > 1:
+        return "several weights are not repacked"
+    return why_not_halves(form) if "b" in tiling.repack else None
+
+
+def _why_not_quantised(form: Form) -> str | None:
+    first, rows = form.first, form.fusion.prologue
+    assert rows is not None
+    if rows.dtype not in (DType.FLOAT16, DType.BFLOAT16) or not form.is_int8:
+        return "only float16 and bfloat16 are quantised, and only to int8"
+    if first.batch > 1 or first.product_dtype is DType.INT32:
+        return "quantising takes no batch, groups or int32 output"
+    if first.k > MOST_QUANTISED_K or (first.k > 1 and rows.strides.column != 1):
+        return f"only contiguous rows of up to {MOST_QUANTISED_K} elements are quantised"
+    return None

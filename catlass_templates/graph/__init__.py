@@ -1,0 +1,1 @@
+"""Matmuls and the work around them as a graph, whatever kernel computes it."""

@@ -1,0 +1,155 @@
+"""Matmuls of one left operand, what comes before them, and what is stored of their products."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product, walk
+from catlass_templates.problem import DType, Problem, Role, Strides
+
+T = TypeVar("T")
+_SHARED = Role.A, Role.TOKEN_SCALE, Role.GROUP_LIST
+
+
+class Slot(NamedTuple):
+    """A tensor of a launch: input, output or weight `number`, or that weight's bias or scale."""
+
+    role: Role
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Input:
+    """What an "extra" node reads. It is broadcast to the product's shape."""
+
+    dtype: DType
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Store:
+    """An output: the value of `node`, rounded to `dtype`."""
+
+    node: Node
+    dtype: DType
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Quantise:
+    """npu_dynamic_quant makes the matmuls' `a` and their tokens' scales, of rows like these."""
+
+    dtype: DType
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Each of `matmuls` is as its operator would be called with no fusion."""
+
+    matmuls: tuple[Problem, ...]
+    stores: tuple[Store, ...]
+    inputs: tuple[Input, ...] = ()
+    prologue: Quantise | None = None
+
+    @classmethod
+    def of(cls, problem: "Problem | Fusion") -> "Fusion":
+        if isinstance(problem, Fusion):
+            return problem
+        store = Store(problem.epilogue or PRODUCT, problem.product_dtype, problem.out)
+        return cls((replace(problem, epilogue=None),), (store,))
+
+    @classmethod
+    def side_by_side(cls, matmuls: Sequence[Problem], prologue: Quantise | None = None) -> "Fusion":
+        """Each product is an output, as those of q, k and v are."""
+        stores = (Store(product(i), x.product_dtype, x.out) for i, x in enumerate(matmuls))
+        return cls(tuple(matmuls), tuple(stores), prologue=prologue)
+
+    @functools.cached_property
+    def slots(self) -> dict[Slot, DType]:
+        """Its tensors in the order of a launch, each with its dtype. No other code knows it."""
+        first, prologue = self.matmuls[0], self.prologue
+        slots = {Slot(Role.OUTPUT): self.stores[0].dtype, Slot(Role.A): (prologue or first).dtype}
+        for number, matmul in enumerate(self.matmuls):
+            slots[Slot(Role.WEIGHT, number)] = matmul.dtype
+            if matmul.bias:
+                slots[Slot(Role.BIAS, number)] = matmul.bias_dtype or matmul.dtype
+            slots |= {_slot(extra.role, number): extra.dtype for extra in matmul.extras}
+        if prologue:
+            slots.pop(Slot(Role.TOKEN_SCALE), None)
+        slots |= {Slot(Role.INPUT, i): each.dtype for i, each in enumerate(self.inputs)}
+        return slots | {Slot(Role.OUTPUT, i): each.dtype for i, each in enumerate(self.stores)}
+
+    def in_order(
+        self, operands: Sequence[Mapping[Role, T]], inputs: Sequence[T], outputs: Sequence[T] = ()
+    ) -> list[T]:
+        """For a launch, given each matmul's `operands`. With no `outputs`, those are left out."""
+        given = {Slot(role, i): x for i, own in enumerate(operands) for role, x in own.items()}
+        given |= {Slot(Role.INPUT, i): x for i, x in enumerate(inputs)}
+        given |= {Slot(Role.OUTPUT, i): x for i, x in enumerate(outputs)}
+        return [given[slot] for slot in self.slots if outputs or slot.role is not Role.OUTPUT]
+
+    def with_role(self, role: Role, values: Sequence[T]) -> list[T]:
+        """Some of `values`, which are in the order of a launch."""
+        return [x for slot, x in zip(self.slots, values, strict=True) if slot.role is role]
+
+    def of_matmul(self, number: int, values: Sequence[T]) -> dict[Role, T]:
+        """Those of them that are its operands."""
+        pairs = zip(self.slots, values, strict=True)
+        own = ((slot.role, x) for slot, x in pairs if slot == _slot(slot.role, number))
+        return {role: x for role, x in own if role not in (Role.INPUT, Role.OUTPUT)}
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return walk(store.node for store in self.stores)
+
+    @property
+    def products(self) -> list[Node]:
+        """The leaves that come from the cube."""
+        is_merged = any(node.op == "half" for node in self.nodes)
+        return [*HALVES] if is_merged else list(map(product, range(len(self.matmuls))))
+
+    @property
+    def is_side_by_side(self) -> bool:
+        return len(self.matmuls) > 1 and [store.node for store in self.stores] == self.products
+
+    @property
+    def widths(self) -> list[int]:
+        """The columns of each value that has tiles of its own."""
+        if self.is_side_by_side:
+            return [matmul.n for matmul in self.matmuls]
+        return [self.matmuls[0].n * len(self.matmuls) // len(self.products)]
+
+    def shape_of(self, store: Store) -> tuple[int, int]:
+        return self.matmuls[0].m, self.widths[store.node.number if self.is_side_by_side else 0]
+
+    @property
+    def without_saved_values(self) -> "Fusion":
+        """Without the values on the epilogue's way that it stores, as for a backward pass."""
+        return self if self.is_side_by_side else replace(self, stores=self.stores[:1])
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """Any quantising, then those of its epilogue. One that only changes the dtype is a cast."""
+        casts = ["cast"] * (self.stores[0].dtype is not self.matmuls[0].product_dtype)
+        names = [node.op for node in self.nodes if node.args] or casts
+        return *["dynamic_quant"] * bool(self.prologue), *names
+
+    @property
+    def label(self) -> str:
+        """For messages, such as `float16 mm 8x16x24 with relu`."""
+        label = self.matmuls[0].labelled("+".join(str(matmul.n) for matmul in self.matmuls))
+        return f"{label} with {', '.join(self.operations)}" if self.operations else label
+
+
+Computation = Problem | Fusion
+"""What one kernel computes."""
+
+
+def first_matmul(computation: Computation) -> Problem:
+    return computation.matmuls[0] if isinstance(computation, Fusion) else computation
+
+
+def _slot(role: Role, number: int) -> Slot:
+    return Slot(role, 0 if role in _SHARED else number)

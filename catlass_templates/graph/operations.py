@@ -1,0 +1,39 @@
+"""The one table of what an epilogue can do. A new operation is a row here, and its C++."""
+
+from typing import NamedTuple
+
+
+class Operation(NamedTuple):
+    """`cpp` is a class in csrc/kernels/steps, with what it is made from.
+
+    `cycles` are about those that 64 elements take. ATen's operators named in `aten` compute it when
+    they get `keywords`; by default that is the one of its own name.
+    """
+
+    arity: int
+    cpp: str
+    cycles: int
+    aten: tuple[str, ...] = ()
+    keywords: tuple[tuple[str, str], ...] = ()
+    takes_scalar: bool = False
+    """Whether it commutes, and has an instruction that takes one side as a scalar."""
+
+
+OPERATIONS = {
+    "cast": Operation(1, "Round", 2),
+    "neg": Operation(1, "Neg", 1),
+    "abs": Operation(1, "Abs", 1),
+    "exp": Operation(1, "evg::Exp", 2),
+    "relu": Operation(1, "evg::Relu", 1),
+    "gelu": Operation(1, "Gelu, Scratch", 18),
+    "gelu_tanh": Operation(1, "GeluTanh, Scratch", 13, ("gelu",), (("approximate", "tanh"),)),
+    "silu": Operation(1, "Silu, Scratch", 8),
+    "sigmoid": Operation(1, "Sigmoid, Scratch", 9),
+    "tanh": Operation(1, "Tanh, Scratch", 34),
+    "add": Operation(2, "evg::Add", 2, takes_scalar=True),
+    "sub": Operation(2, "evg::Sub", 2),
+    "mul": Operation(2, "evg::Mul", 2, takes_scalar=True),
+    "div": Operation(2, "evg::Div", 4),
+    "maximum": Operation(2, "evg::Max", 2, ("maximum", "clamp_min"), takes_scalar=True),
+    "minimum": Operation(2, "evg::Min", 2, ("minimum", "clamp_max"), takes_scalar=True),
+}

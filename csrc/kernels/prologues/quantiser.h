@@ -1,0 +1,143 @@
+// Quantises each row of a matrix to int8 on the vector cores, as npu_dynamic_quant does.
+#pragma once
+
+#include "kernels/phases.h"
+#include "kernels/steps/chunk.h"
+#include "kernels/vector_copies.h"
+
+namespace npu_inductor::gemm {
+
+constexpr uint32_t kLongestQuantisedRow = 49152;
+
+// The cores take the rows in turn. A row stays in UB between the two passes over it, and if two
+// fit, the next is loaded meanwhile.
+template <class T>
+class Quantiser {
+ public:
+  // `scales` is one row, with a value for each row of `from`.
+  CATLASS_DEVICE void Run(const Operand& from, const Operand& to, const Operand& scales) {
+    const auto length = static_cast<uint32_t>(from.columns);
+    for (uint32_t slot = 0; slot < 2; ++slot) AscendC::SetFlag<HardEvent::V_MTE2>(slot);
+    AscendC::SetFlag<HardEvent::MTE3_V>(0);
+    for (int64_t index = AscendC::GetBlockIdx(); index < from.rows; index += CoresOfOwnSide()) {
+      const Region row{0, index, 0, 1, length};
+      AscendC::WaitFlag<HardEvent::V_MTE2>(slot_);
+      GmToUb(Given(), from, row);
+      AscendC::SetFlag<HardEvent::MTE2_V>(slot_);
+
+      AscendC::WaitFlag<HardEvent::MTE2_V>(slot_);
+      FindLargest(length);
+      AscendC::WaitFlag<HardEvent::MTE3_V>(0);
+      Round(length);
+      AscendC::SetFlag<HardEvent::V_MTE2>(slot_);
+      AscendC::SetFlag<HardEvent::V_MTE3>(0);
+
+      AscendC::WaitFlag<HardEvent::V_MTE3>(0);
+      UbToGm(to, row, At<int8_t>(kRounded));
+      UbToGm(scales, {0, 0, index, 1, 1}, At<float>(kScale));
+      AscendC::SetFlag<HardEvent::MTE3_V>(0);
+      slot_ ^= 2 * length <= kLongestQuantisedRow;
+    }
+    for (uint32_t slot = 0; slot < 2; ++slot) AscendC::WaitFlag<HardEvent::V_MTE2>(slot);
+    AscendC::WaitFlag<HardEvent::MTE3_V>(0);
+  }
+
+ private:
+  using Mode = AscendC::RoundMode;
+  static constexpr uint32_t kLanes = 64;  // Floats in one repeat of an instruction.
+  static constexpr uint32_t kBlock = 8;
+  static constexpr uint32_t kPiece = 8192;
+  static constexpr float kLargestInteger = 127.0f;
+
+  // Places in UB, in bytes.
+  static constexpr uint32_t kGiven = 0;
+  static constexpr uint32_t kRounded = kGiven + kLongestQuantisedRow * sizeof(T);
+  static constexpr uint32_t kValues = kRounded + kLongestQuantisedRow;
+  static constexpr uint32_t kLaneMaxima = kValues + kPiece * sizeof(float);
+  static constexpr uint32_t kLargest = kLaneMaxima + kLanes * sizeof(float);
+  static constexpr uint32_t kScale = kLargest + kLanes * sizeof(float);
+  static constexpr uint32_t kFactor = kScale + kLanes * sizeof(float);
+  static_assert(kFactor + kLanes * sizeof(float) <= Arch::UB_SIZE);
+
+  template <class U>
+  CATLASS_DEVICE Local<U> At(uint32_t place) const {
+    return buffers_.ubBuf.template GetBufferByByte<U>(place);
+  }
+
+  CATLASS_DEVICE Local<T> Given() const { return At<T>(kGiven)[slot_ * kLongestQuantisedRow / 2]; }
+
+  CATLASS_DEVICE uint32_t Widen(uint32_t first, uint32_t length) const {
+    const uint32_t count = Min(kPiece, length - first);
+    AscendC::Cast(At<float>(kValues), Given()[first], Mode::CAST_NONE, count);
+    InOrder();
+    return count;
+  }
+
+  // Leaves the largest of eight blocks, lane by lane, in the first.
+  CATLASS_DEVICE static void FoldBlocks(const Local<float>& x) {
+    for (uint32_t count = kLanes / 2; count >= kBlock; count /= 2) {
+      AscendC::Max(x, x, x[count], count);
+      InOrder();
+    }
+  }
+
+  // Fills the first block of `kLargest` with the row's largest magnitude.
+  CATLASS_DEVICE void FindLargest(uint32_t length) const {
+    const Local<float> values = At<float>(kValues), maxima = At<float>(kLaneMaxima);
+    AscendC::Duplicate(maxima, 0.0f, kLanes);
+    for (uint32_t first = 0; first < length; first += kPiece) {
+      const uint32_t count = Widen(first, length), whole = RoundDown<kLanes>(count);
+      AscendC::Abs(values, values, count);
+      InOrder();
+      if (whole > 0) {
+        // The reference lets the repeats of Max gather in its second source.
+        AscendC::Max(maxima, values, maxima, uint64_t{kLanes}, static_cast<uint8_t>(whole / kLanes),
+                     AscendC::BinaryRepeatParams(1, 1, 1, 0, kBlock, 0));
+        InOrder();
+      }
+      if (whole < count) {
+        AscendC::Max(maxima, values[whole], maxima, count - whole);
+        InOrder();
+      }
+    }
+    FoldBlocks(maxima);
+    AscendC::Brcb(At<float>(kLargest), maxima, 1, AscendC::BrcbRepeatParams(1, kBlock));
+    InOrder();
+    FoldBlocks(At<float>(kLargest));
+  }
+
+  // The vendor's kernel multiplies by 127 / largest on Atlas A2, and divides by the scale on Ascend
+  // 950. They differ at ties. In a row of zeros both give NaN, which becomes the integer 0.
+  CATLASS_DEVICE void Round(uint32_t length) const {
+    const Local<float> values = At<float>(kValues), scale = At<float>(kScale);
+    const Local<float> factor = At<float>(kFactor), largest = At<float>(kLargest);
+    AscendC::Muls(scale, largest, 1.0f / kLargestInteger, kBlock);
+    if constexpr (CATLASS_ARCH == 2201) {
+      AscendC::Duplicate(factor, kLargestInteger, kBlock);
+      InOrder();
+      AscendC::Div(factor, factor, largest, kBlock);
+    }
+    const AscendC::BinaryRepeatParams by_one_block(1, 1, 0, kBlock, kBlock, 0);
+    for (uint32_t first = 0; first < length; first += kPiece) {
+      const uint32_t count = Widen(first, length);
+      const auto repeats = static_cast<uint8_t>(CeilDiv<kLanes>(count));
+      if constexpr (CATLASS_ARCH == 2201) {
+        AscendC::Mul(values, values, factor, uint64_t{kLanes}, repeats, by_one_block);
+      } else {
+        AscendC::Div(values, values, scale, uint64_t{kLanes}, repeats, by_one_block);
+      }
+      InOrder();
+      AscendC::Cast(At<int16_t>(kValues), values, Mode::CAST_RINT, count);
+      InOrder();
+      AscendC::Cast(At<half>(kValues), At<int16_t>(kValues), Mode::CAST_ROUND, count);
+      InOrder();
+      AscendC::Cast(At<int8_t>(kRounded)[first], At<half>(kValues), Mode::CAST_TRUNC, count);
+      InOrder();
+    }
+  }
+
+  Buffers buffers_;
+  uint32_t slot_ = 0;
+};
+
+}  // namespace npu_inductor::gemm

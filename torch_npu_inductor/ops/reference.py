@@ -1,0 +1,89 @@
+"""Checks what a kernel wrote against the vendor's result."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from catlass_templates.graph.fusion import Fusion, Store
+from catlass_templates.problem import Role
+from torch_npu_inductor.ops import epilogues, operator_for
+from torch_npu_inductor.ops.operands import Operands, poison_of, torch_dtype
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class Reference:
+    """What the outputs must be, given the vendor's `product` of the same operands.
+
+    It works in slices of rows, so that float32 copies of a large output fit on the device.
+    """
+
+    def __init__(self, operands: Operands, product: Tensor) -> None:
+        self._operands, self._fusion = operands, Fusion.of(operands.problem)
+        fusion = self._fusion
+        rows = max(1, _ELEMENTS_AT_ONCE * product.shape[-2] // product.numel())
+        products = product.split([matmul.n for matmul in fusion.matmuls], -1)
+        inputs = fusion.with_role(Role.INPUT, operands.tensors.in_order)
+        leaves = epilogues.leaves(fusion, products, inputs)
+        shape = leaves[fusion.products[0]].shape
+        whole = (x if node.is_product else x.expand(shape) for node, x in leaves.items())
+        sliced = (x.split(rows, -2) for x in whole)
+        self._slices = [dict(zip(leaves, each, strict=True)) for each in zip(*sliced, strict=True)]
+        self._after_epilogue = {
+            store: list(self._apply_epilogue(store)) for store in fusion.stores if fusion.operations
+        }
+
+    def fault(self) -> str | None:
+        """What is wrong after a launch into poisoned outputs, if anything. It poisons them anew."""
+        operands, faults = self._operands, []
+        for store, fenced in zip(self._fusion.stores, operands.fenced_outputs, strict=True):
+            faults.append(self._compare(store, fenced.tensor))
+            storage, poison = fenced.storage, poison_of(fenced.storage)
+            fenced.tensor.fill_(poison)
+            written = ~storage.isnan() if storage.is_floating_point() else storage != poison
+            if stray := int(written.sum()):
+                return f"it wrote {stray} elements outside its output"
+        if not operands.inputs_are_intact():
+            return "it wrote to its inputs"
+        return next(filter(None, faults), None)
+
+    def _allowance(self, product: Tensor) -> Tensor:
+        first = self._fusion.matmuls[0]
+        tolerance = operator_for(first).tolerance(first, product.dtype)
+        return (_widened(product).abs() + self._operands.typical_product) * tolerance
+
+    def _apply_epilogue(self, store: Store) -> Iterator[tuple[Tensor, Tensor]]:
+        limits = torch.finfo(torch_dtype(store.dtype))
+        for leaves in self._slices:
+            errors = {node: self._allowance(x) for node, x in leaves.items() if node.is_product}
+            value = epilogues.evaluate(store.node, leaves)
+            allowed = epilogues.error_bound(store.node, leaves, errors)
+            rounding = (value.abs() + limits.tiny) * limits.eps
+            yield value.to(torch_dtype(store.dtype)), allowed + rounding
+
+    def _compare(self, store: Store, out: Tensor) -> str | None:
+        wrong, example, first_row = 0, "", 0
+        products = (leaves[store.node] for leaves in self._slices)
+        expected = self._after_epilogue.get(store) or ((x, self._allowance(x)) for x in products)
+        for want, allowed in expected:
+            got = out.narrow(-2, first_row, want.shape[-2])
+            first_row += want.shape[-2]
+            got, want = _widened(got), _widened(want)
+            close = (got - want).abs() <= allowed
+            if self._after_epilogue:
+                # Where the epilogue overflows or divides by about 0, a rounding decides anything.
+                close |= ~(want + allowed).isfinite()
+            differs = ~(close | (got == want))
+            count = int(differs.sum())
+            if count and not wrong:
+                mask = differs.cpu()
+                example = f"{got.cpu()[mask][0]:.6g} for {want.cpu()[mask][0]:.6g}"
+            wrong += count
+        if not wrong:
+            return None
+        return f"{wrong} of {out.numel()} outputs differ from ATen's, such as {example}"
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() else values  # float32 would round those.
