@@ -22,7 +22,7 @@ class Node:
     "product" is the result of a matmul, rounded as it would be if it were stored, and a "half" is
     one of the halves of its columns. `value` says which of those it is, or which input an "extra"
     is. It is also the number of a "constant", and the name of the dtype through which a "cast"
-    rounds. NaN and infinities behave as in torch.
+    rounds. NaN and infinities behave as in torch. A comparison gives 1 or 0.
     """
 
     op: str
@@ -45,6 +45,11 @@ class Node:
     @property
     def is_product(self) -> bool:
         return self.op in ("product", "half")
+
+    @property
+    def axis(self) -> int | None:
+        """The one that it reduces, if any."""
+        return self.number if self.args and OPERATIONS[self.op].reduces else None
 
     def walk(self) -> list["Node"]:
         return walk([self])

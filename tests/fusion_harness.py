@@ -14,7 +14,11 @@ from catlass_templates.graph.operations import OPERATIONS
 from torch_npu_inductor.ops import epilogues
 
 UNARY, BINARY = (
-    tuple(name for name, operation in OPERATIONS.items() if operation.arity == arity)
+    tuple(
+        name
+        for name, operation in OPERATIONS.items()
+        if operation.arity == arity and not operation.reduces
+    )
     for arity in (1, 2)
 )
 PICK = FIRST_CONSTANT - 1  # Its top byte only raises a limit on cores beyond any chip's.
@@ -23,6 +27,8 @@ IF_PICKED = f"""\
 #define OUTLINED __attribute__((noinline))
 template <uint32_t kIndex, class... Steps>
 struct IfPicked : Step {{
+  static constexpr bool kScales = (Steps::kScales || ...);
+  static constexpr bool kSelects = (Steps::kSelects || ...);
   CATLASS_DEVICE static bool On(const Chunk& c) {{
     return c.matmul.parameters[{PICK}] >> 24 == kIndex;
   }}

@@ -8,6 +8,8 @@ from unittest import mock
 
 from kernel_harness import launch, launch_cleanly
 
+from torch_npu_inductor import installation
+
 SYNC = re.compile(r"AscendC::(?:CrossCore)?(?:SetFlag|WaitFlag|PipeBarrier)\b[^;]*;")
 SWITCH = """\
 #pragma once
@@ -55,6 +57,20 @@ def mutate(original, destination, shifts=()):
     destination.with_name("switch.h").write_text(SWITCH)
     included = '#pragma once\n#include "switch.h"'
     destination.write_text("\n".join(lines).replace("#pragma once", included))
+    return mutants
+
+
+def mutate_folder(folder, *names, shifts=()):
+    """The mutants of these headers of the kernels, for a source that includes `folder` first.
+
+    Each call of InOrder becomes a mutant of its own.
+    """
+    mutants = []
+    for name in names:
+        text, copy = (installation.CSRC / "kernels" / name).read_text(), folder / "kernels" / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
+        mutants += mutate(copy, copy, dict(shifts).get(name, {}))
     return mutants
 
 

@@ -41,11 +41,11 @@ def count_launches(setattr=setattr):
     """Kernels loaded from now on add to `launched`: at once, or with each replay if captured."""
     import torch
 
-    from torch_npu_inductor.toolchain import Kernel
+    from torch_npu_inductor.toolchain.library import Library
 
-    find = Kernel._entry
+    find = Library.entry
 
-    def counting_entry(kernel, name, result):
+    def counting_entry(kernel, name, result=ctypes.c_int64):
         entry, kernel_name = find(kernel, name, result), kernel.name
 
         @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # The task queue's thread calls it too.
@@ -54,7 +54,7 @@ def count_launches(setattr=setattr):
             launched[kernel_name] += status == 0
             return status
 
-        return launch if name == "npu_inductor_launch" else entry
+        return launch if name == "launch" else entry
 
     graph = torch.npu.NPUGraph
     begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
@@ -73,7 +73,7 @@ def count_launches(setattr=setattr):
         replay(self)
         launched.update(self.captured)
 
-    setattr(Kernel, "_entry", counting_entry)
+    setattr(Library, "entry", counting_entry)
     setattr(graph, "capture_begin", counting_begin)
     setattr(graph, "capture_end", counting_end)
     setattr(graph, "replay", counting_replay)

@@ -72,6 +72,8 @@ class _Counter:
     def __init__(self, tilings: Sequence[Tiling], fusion: Fusion, chip: Chip) -> None:
         # Weights side by side are one wide matmul, and those that are joined one deep matmul.
         widths, first, store = fusion.widths, fusion.matmuls[0], fusion.stores[0]
+        if store.node.axis:  # Its tiles go through the ring as a plain output's would to memory.
+            store = Fusion.of(first).stores[0]
         depth = first.k * len(fusion.products) // len(widths)
         problem = replace(first, n=sum(widths), k=depth, out=store.strides)
         self.fusion, self.problem, self.chip = fusion, problem, chip

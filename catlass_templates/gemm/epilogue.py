@@ -11,26 +11,31 @@ from catlass_templates.epilogue_tree import (
 )
 from catlass_templates.gemm.form import Form, Part
 from catlass_templates.gemm.steps import Program
-from catlass_templates.graph.fusion import Fusion
+from catlass_templates.graph.fusion import Fusion, Store
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
 from catlass_templates.problem import Problem, Role
 from catlass_templates.tiling import Tiling, tile_step
 
+_INTEGERS = DType.INT32, DType.INT64
+
 
 def epilogue(form: Form, tiling: Tiling) -> Part:
+    if form.reduces and (tiling.n > 256 or tiling.splits > 8 or tiling.matrices > 1):
+        return Part("", refusal="a reduction takes one tile up to 256 wide, in up to 8 splits")
     return _epilogue(form, tiling.splits > 1, tiling.stream, tiling.on_cube)
 
 
 @functools.lru_cache(maxsize=8)
 def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
-    if refusal := why_not_epilogue(form):
+    refusal = why_not_epilogue(form)
+    if refusal and form.fusion.operations:  # It may make no program.
         return Part("", refusal=refusal)
     if on_cube and not (splits or streams):
         return Part("", refusal="only split-K and stream-K have ranges to add on the cube cores")
     if on_cube and (form.is_int8 or not form.is_direct):
         return Part("", refusal="sums that the cube cores add take no epilogue, and no scaling")
     if form.is_direct and (on_cube or not (splits or streams)):
-        return Part("Direct<Operands>")
+        return Part("Direct<Operands>", refusal=refusal)
     scales = form.is_scaled or (splits and form.is_one_float_product)
     # Where the cube can finish a product, it passes that on rounded, in half the bytes.
     sums = DType.FLOAT32 if scales or splits or streams else form.first.product_dtype
@@ -38,7 +43,10 @@ def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
     program = Program(form.fusion, sums, scales)
     name = "Direct<Operands" if form.is_direct and streams else f"Steps<Operands, {sums.cpp_name}"
     headers = "steps/driver.h", *["steps/dequantise.h"] * form.is_int8
-    return Part(f"{name}, {program.driver}>", headers, None, True, tuple(program.constants))
+    headers += ("steps/reductions.h",) * form.reduces
+    if form.reduces and not program.has_room_to_reduce:
+        return Part("", refusal="UB has too little room for this epilogue and a reduction")
+    return Part(f"{name}, {program.driver}>", headers, refusal, True, tuple(program.constants))
 
 
 def why_not_epilogue(form: Form) -> str | None:
@@ -99,7 +107,11 @@ def _why_not_tree(fusion: Fusion) -> str | None:
         if count > most:
             return f"the epilogue has more than {most} {what}"
     casts = [node.value for node in nodes if node.op == "cast"]
-    for dtype in (*casts, *(x.dtype for x in stores), *(x.dtype for x in inputs)):
+    for dtype in (
+        *casts,
+        *(x.dtype for x in stores),
+        *(x.dtype for x in inputs if x.dtype not in _INTEGERS),
+    ):
         if dtype not in FLOAT_DTYPES:
             return f"an epilogue takes no {getattr(dtype, 'value', dtype)}"
     for node in nodes:
@@ -107,8 +119,30 @@ def _why_not_tree(fusion: Fusion) -> str | None:
             return f"the epilogue reads extra {node.value!r}, which is not there"
         if node.op == "constant" and not isinstance(node.value, int | float):
             return f"the constant {node.value!r} is not a real number"
+    if any(argument.axis for node in nodes for argument in node.args):
+        return "the epilogue goes on after a reduction"
+    if any(each.blocks and fusion.matmuls[0].m % each.blocks for each in inputs):
+        return "an extra's rows make no equal blocks of the product's"
+    if reason := next(filter(None, (_why_not_store(fusion, each) for each in stores)), None):
+        return reason
     if any(store.node.op == "constant" for store in stores):
         return "one of the epilogue's outputs is a constant"
     if fusion.widths[0] > 1 and any(each.strides.column > 1 for each in inputs):
         return "an extra's rows are neither contiguous nor constant"
+    return None
+
+
+def _why_not_store(fusion: Fusion, store: Store) -> str | None:
+    first, axis = fusion.matmuls[0], store.node.axis
+    if axis is not None:
+        if axis not in (-1, -2) or first.grouped_along or store.index is not None:
+            return "a reduction is along the rows or the columns, with no groups and no scattering"
+        if store.node.args[0].op == "constant":
+            return "the epilogue reduces a constant"
+        if axis == -1 and first.m > 1 and store.strides.row != 1:
+            return "a reduction's output is not contiguous"
+    if store.index is not None:
+        index = dict(enumerate(fusion.inputs)).get(store.index)
+        if not index or index.dtype not in _INTEGERS or index.strides.column or index.blocks:
+            return "a scattered store needs an input with an integer for each row"
     return None

@@ -39,6 +39,7 @@ class Form:
         # Whether the vector cores must apply alpha, beta and the bias.
         self.is_scaled = needs_epilogue(first) or (adds_bias(first) and bool(first.bias_dtype))
         self.is_scaled &= self.is_one_float_product and not first.grouped_along
+        self.reduces = any(store.node.axis for store in fusion.stores)
         self._extras = {slot: x for slot, x in fusion.slots.items() if slot not in _FIRST_FOUR}
         self.refusal = self._why_not()
 
@@ -51,6 +52,8 @@ class Form:
     def is_direct(self) -> bool:
         """Whether the fixpipe's one rounding of each sum is all there is to do."""
         first, stores = self.first, self.fusion.stores
+        if stores[0].index is not None:
+            return False
         if self.is_int8:
             return first.product_dtype is DType.INT32 and bool(first.extras)
         is_rounded_once = first.product_dtype in (DType.FLOAT32, stores[0].dtype)
@@ -86,10 +89,17 @@ class Form:
         (role, number), dtype = operand
         words = [f"Role::k{role.value.title().replace(' ', '')}", str(number)]
         if role in (Role.INPUT, Role.OUTPUT, Role.WEIGHT):
-            words.append(dtype.cpp_name)
+            words += [dtype.cpp_name, *(f"Extent::k{x}" for x in [self._extent(role, number)] if x)]
         elif self.is_mx and role in (Role.SCALE, Role.TOKEN_SCALE):
             words.append("ScalePair")
         return f"Is<{', '.join(words)}>"
+
+    def _extent(self, role: Role, number: int) -> str | None:
+        if role is Role.OUTPUT:
+            store = self.fusion.stores[number]
+            reduced = {-1: "PerRow", -2: "PerColumn"}.get(store.node.axis or 0)
+            return reduced if store.index is None else "Scattered"
+        return "PerBlock" if role is Role.INPUT and self.fusion.inputs[number].blocks else None
 
     def _why_not(self) -> str | None:
         first, matmuls, stores = self.first, self.fusion.matmuls, self.fusion.stores
@@ -102,6 +112,8 @@ class Form:
         if self.is_side_by_side:
             if first.grouped_along or {x.dtype for x in stores} != {first.product_dtype}:
                 return "outputs side by side take no groups, and have their products' dtype"
+            if any(store.index is not None for store in stores):
+                return "outputs side by side are not scattered"
         elif len({x.n for x in matmuls}) > 1:
             return "the products that an epilogue joins differ in width"
         if self.is_merged and (len(matmuls) > 1 or first.n % 2):

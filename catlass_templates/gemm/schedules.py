@@ -27,7 +27,7 @@ def _groups(form: Form, tiling: Tiling) -> Part:
     elif along_k and first.bias:
         refusal = "groups along k take no bias"
     elif along_k and not (form.is_one_float_product and form.is_direct):
-        refusal = "groups along k take no 8-bit operands and no epilogue"
+        refusal = "groups along k take no int8, no MXFP8 and no epilogue"
     name = "GroupsAlongK" if along_k else "GroupsAlongM"
     return Part(name, ("schedules/groups.h",), refusal, along_k, (first.lists_sizes,))
 

@@ -12,6 +12,7 @@ from catlass_templates.template import MAX_PARAMETERS
 
 FIRST_CONSTANT = 12  # Among the launch's parameters. The tiling has those before it.
 _SCRATCH_AREAS = 3
+_MOST_AREAS_TO_REDUCE = 22  # Each then holds eight rows of 256 in the smallest UB.
 
 
 class Program:
@@ -26,7 +27,7 @@ class Program:
         self._fusion, self._matmul = fusion, fusion.matmuls[0]
         self._sums, self._scales = sums, scales
         self.steps, self.constants, self._free = list[str](), list[int](), list[int]()
-        self.areas, self.staging_areas = _SCRATCH_AREAS, 0
+        self.areas, self.staging_areas, self._axes = _SCRATCH_AREAS, 0, list[int]()
         if self._matmul.product_dtype is DType.INT32:
             self._step("Integers", self._staged(sums), self._staged(sums))
         else:
@@ -37,7 +38,13 @@ class Program:
         steps = "".join(f",\n    {step}" for step in self.steps)
         return f"Driver<{self.areas}, {self.staging_areas}{steps}>"
 
-    def _compute(self, roots: list[Node]) -> None:
+    @property
+    def has_room_to_reduce(self) -> bool:
+        rows = self._sums is DType.INT32  # The scales take as much as two areas.
+        return self.areas + self.staging_areas + 2 * rows <= _MOST_AREAS_TO_REDUCE
+
+    def _compute(self, stored: list[Node]) -> None:
+        roots = [node.args[0] if node.axis else node for node in stored]
         nodes = [node for node in walk(roots) if node.op != "constant"]
         if len(self._fusion.products) > 1:  # The first product brings what they share.
             nodes.sort(key=lambda node: node.number - 2 if node.is_product else 0)
@@ -58,12 +65,30 @@ class Program:
             self._add(node, place, sources)
             dtypes = {i: self._fusion.stores[i].dtype for i, x in enumerate(roots) if x == node}
             is_unrounded = node.is_product and rounded not in (self._sums, DType.FLOAT32)
-            if is_unrounded and (node in last_user or [*dtypes.values()] != [rounded]):
+            is_read = node in last_user or any(stored[number].axis for number in dtypes)
+            if is_unrounded and (is_read or [*dtypes.values()] != [rounded]):
                 self._step("Round", rounded.cpp_name, place, place)
-            for number, dtype in dtypes.items():
-                self._step("Output", "Operands", number, dtype.cpp_name, place, self._staged(dtype))
+            for number in dtypes:
+                self._store(number, place)
             if node not in last_user:
                 self._free.append(place)
+
+    def _store(self, number: int, place: int) -> None:
+        store = self._fusion.stores[number]
+        axis, head = store.node.axis, ("Operands", number, store.dtype.cpp_name, place)
+        staged = self._staged(DType.FLOAT32 if axis else store.dtype)
+        if axis:
+            self._axes.append(axis)
+            tail = OPERATIONS[store.node.op].cpp, self._axes.count(-1), self._axes.count(-2)
+            if axis == -1:
+                return self._step("ReduceRows", *head, staged, *tail)
+            self.areas += 1  # It outlives a strip, so no other step may have it.
+            self._step("ReduceColumns", *head, staged, self.areas - 1, *tail)
+        elif store.index is not None:
+            index = self._fusion.inputs[store.index].dtype
+            self._step("Scatter", *head, staged, store.index, index.cpp_name)
+        else:
+            self._step("Output", *head, staged)
 
     def _add(self, node: Node, to: int, sources: list[int]) -> None:
         sums, bias = self._sums, self._matmul.bias_dtype or self._matmul.dtype
@@ -74,8 +99,9 @@ class Program:
         elif node.is_product:
             self._step("Sum", sums.cpp_name, node.number, to, self._staged(sums))
         elif node.op == "extra":
-            dtype = self._fusion.inputs[node.number].dtype
-            self._step("Extra", "Operands", node.number, dtype.cpp_name, to, self._staged(dtype))
+            read = self._fusion.inputs[node.number]
+            where = to, self._staged(read.dtype), *["true"] * bool(read.blocks)
+            self._step("Extra", "Operands", node.number, read.dtype.cpp_name, *where)
         elif node.op == "cast":
             self._step("Round", DType(cast(str, node.value)).cpp_name, to, *sources)
         else:

@@ -21,19 +21,29 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Input:
-    """What an "extra" node reads. It is broadcast to the product's shape."""
+    """What an "extra" node reads. It is broadcast to the product's shape.
+
+    With `blocks`, it has that many rows, each for an equal block of the product's. An input may be
+    the first output itself, and so a store adds to its tensor.
+    """
 
     dtype: DType
     strides: Strides
+    blocks: int = 0
 
 
 @dataclass(frozen=True)
 class Store:
-    """An output: the value of `node`, rounded to `dtype`."""
+    """An output: the value of `node`, rounded to `dtype`.
+
+    With an `index`, the output has `rows` rows, and that input says where each of the value's goes.
+    """
 
     node: Node
     dtype: DType
     strides: Strides
+    index: int | None = None
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -122,18 +132,25 @@ class Fusion:
         return [self.matmuls[0].n * len(self.matmuls) // len(self.products)]
 
     def shape_of(self, store: Store) -> tuple[int, int]:
-        return self.matmuls[0].m, self.widths[store.node.number if self.is_side_by_side else 0]
+        shape = [store.rows or self.matmuls[0].m]
+        shape.append(self.widths[store.node.number if self.is_side_by_side else 0])
+        if store.node.axis:
+            shape[store.node.axis] = 1
+        return shape[0], shape[1]
 
     @property
     def without_saved_values(self) -> "Fusion":
         """Without the values on the epilogue's way that it stores, as for a backward pass."""
-        return self if self.is_side_by_side else replace(self, stores=self.stores[:1])
+        first, *others = self.stores
+        kept = first, *(x for x in others if x.node.axis or x.index is not None)
+        return self if self.is_side_by_side else replace(self, stores=kept)
 
     @property
     def operations(self) -> tuple[str, ...]:
         """Any quantising, then those of its epilogue. One that only changes the dtype is a cast."""
         casts = ["cast"] * (self.stores[0].dtype is not self.matmuls[0].product_dtype)
         names = [node.op for node in self.nodes if node.args] or casts
+        names += ["scatter"] * any(store.index is not None for store in self.stores)
         return *["dynamic_quant"] * bool(self.prologue), *names
 
     @property

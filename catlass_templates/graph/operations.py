@@ -17,6 +17,11 @@ class Operation(NamedTuple):
     keywords: tuple[tuple[str, str], ...] = ()
     takes_scalar: bool = False
     """Whether it commutes, and has an instruction that takes one side as a scalar."""
+    reduces: bool = False
+    """Whether it reduces the axis that is its node's value, -1 or -2. Only a store takes that."""
+
+
+COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 OPERATIONS = {
@@ -36,4 +41,11 @@ OPERATIONS = {
     "div": Operation(2, "evg::Div", 4),
     "maximum": Operation(2, "evg::Max", 2, ("maximum", "clamp_min"), takes_scalar=True),
     "minimum": Operation(2, "evg::Min", 2, ("minimum", "clamp_max"), takes_scalar=True),
+    **{
+        name: Operation(2, f"Comparison<AscendC::CMPMODE::{name.upper()}>::Of, Scratch", 5)
+        for name in COMPARISONS
+    },
+    "where": Operation(3, "Where, Scratch", 4),
+    "sum": Operation(1, "Total", 4, reduces=True),
+    "amax": Operation(1, "Largest", 4, reduces=True),
 }

@@ -5,6 +5,8 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <cstdlib>
+
 #include "dispatch/packed_launch.h"
 
 namespace npu_inductor {
@@ -81,6 +83,8 @@ class Override {
       is_ours = Add(signature, stack[i]);
     }
     signature.words.push_back(at::globalContext().deterministicAlgorithms());
+    const char* invariant = std::getenv("VLLM_BATCH_INVARIANT");
+    signature.words.push_back(invariant ? std::atoi(invariant) : 0);
     if (!is_ours || !signature.AddCurrentStream()) return vendor_.callBoxed(op_, keys, &stack);
 
     const std::optional<Answer> known = answers_.Find(signature.words);

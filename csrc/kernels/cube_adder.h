@@ -16,6 +16,7 @@ template <class T>
 class CubeAdder {
  public:
   static constexpr Side kSide = Side::kCube;
+  static constexpr bool kReduces = false;
   static constexpr uint32_t kMostParts = kFractal;
   static constexpr uint32_t kMostColumns = Arch::L0B_SIZE / (2 * kMostParts * sizeof(float));
 

@@ -7,13 +7,23 @@ namespace npu_inductor::gemm {
 
 enum class Role { kInput, kScale, kTokenScale, kGroupList, kWeight, kBias, kOutput };
 
+// How the elements of an input or an output stand to the product's.
+enum class Extent {
+  kWhole,      // One for one. An input may be broadcast.
+  kPerRow,     // An output with one for each row.
+  kPerColumn,  // An output with one for each column.
+  kScattered,  // An output in which an input says where each row goes.
+  kPerBlock    // An input with one row for each of some equal blocks of rows.
+};
+
 // An operand: input, output or weight number `kWhich`, or that weight's bias or scale. With no `T`,
 // the kernel reads its dtype at run time.
-template <Role kRoleOf, uint32_t kWhich, class T = void>
+template <Role kRoleOf, uint32_t kWhich, class T = void, Extent kExtentOf = Extent::kWhole>
 struct Is {
   using Type = T;
   static constexpr Role kRole = kRoleOf;
   static constexpr uint32_t kNumber = kWhich;
+  static constexpr Extent kExtent = kExtentOf;
 };
 
 enum class Weights {
@@ -24,6 +34,7 @@ enum class Weights {
 
 // Extras that no caller gives. The last stays absent, and stands for what a kernel does not have.
 constexpr uint32_t kMadeTokens = 11;
+constexpr uint32_t kMovedOut = 12;
 constexpr uint32_t kNowhere = kMaxExtras - 1;
 
 template <class... Extras>
@@ -67,13 +78,25 @@ struct Form {
   static constexpr uint32_t kProducts = kIsMerged ? 2 : kIsSideBySide ? 1 : kWeights;
   static_assert(sizeof...(Extras) <= kMadeTokens && ((Extras::kNumber < 4) && ...));
 
+  // Schedules take their shape from `out`. If it has another, it makes way for a bare shape.
+  static constexpr bool kMovesOut = Out::kExtent != Extent::kWhole;
+  static constexpr bool kScatters =
+      ((Out::kExtent == Extent::kScattered) || ... || (Extras::kExtent == Extent::kScattered));
+
+  static constexpr Extent ExtentOf(Role role, uint32_t number) {
+    Extent extent = role == Role::kOutput && number == 0 ? Out::kExtent : Extent::kWhole;
+    ((extent = Extras::kRole == role && Extras::kNumber == number ? Extras::kExtent : extent), ...);
+    return extent;
+  }
+
   // `M` is Matmul, const or not. The halves of a merged `b` are weights 0 and 1 here.
   template <Role kRole, class M>
   CATLASS_HOST_DEVICE static auto& Get(M& matmul, uint32_t number = 0) {
     constexpr uint32_t kPlaces = PlacesOf<Extras...>(kRole);
     if (kIsMerged && kRole != Role::kInput && kRole != Role::kOutput) number = 0;
     if (kRole == Role::kTokenScale && kQuantises) return matmul.extras[kMadeTokens];
-    if (kRole == Role::kOutput && number == 0) return matmul.out;
+    if (kRole == Role::kOutput && number == 0)
+      return kMovesOut ? matmul.extras[kMovedOut] : matmul.out;
     if (kRole == Role::kWeight && number == 0) return matmul.b;
     if (kRole == Role::kBias && number == 0) return matmul.bias;
     return matmul.extras[kPlaces >> 8 * number & 0xFF];

@@ -22,7 +22,8 @@ class FormChecks : public KernelBase<typename F::Element> {
  public:
   static constexpr bool kTakesFractals = !kIsMx<typename F::Element>;
   static constexpr uint32_t kWeightExtras = kTakesFractals * F::template kBits<Role::kWeight>;
-  static constexpr uint32_t kOutputExtras = F::template kBits<Role::kOutput>;
+  static constexpr uint32_t kOutputExtras = F::template kBits<Role::kOutput> | F::kMovesOut
+                                                                                   << kMovedOut;
 
   static bool TakesTypes(const Matmul& matmul) {
     for (uint32_t weight = 0; weight < F::kWeights; ++weight) {
@@ -42,23 +43,42 @@ class FormChecks : public KernelBase<typename F::Element> {
 
   static bool TakesShapes(Matmul& matmul) {
     Operand &out = matmul.out, &a = matmul.a;
+    if constexpr (F::kMovesOut) {
+      matmul.extras[kMovedOut] = out;
+      out = Shaped(out.batches, a.rows, matmul.b.columns / (1 + F::kIsMerged));
+    }
     bool takes = BroadcastAxis(out.batches, out.batch_stride, out.batches) &&
                  BroadcastAxis(a.batches, a.batch_stride, out.batches) && a.rows == out.rows;
-    for (uint32_t index = 1; index < F::kOutputs; ++index) {
-      const Operand& other = F::template Get<Role::kOutput>(matmul, index);
-      takes &=
-          HasShape(other, F::kIsSideBySide ? Shaped(out.batches, out.rows, other.columns) : out);
-      takes &= !F::kIsSideBySide || (other.columns > 0 && out.columns > 0);
-    }
+    for (uint32_t index = 0; index < F::kOutputs; ++index) takes &= TakesOutput(matmul, index);
     for (uint32_t weight = 0; weight < F::kWeights; ++weight) takes &= TakesWeight(matmul, weight);
     for (uint32_t index = 0; index != F::kInputs; ++index) {
-      takes &= BroadcastTo(F::template Get<Role::kInput>(matmul, index), out);
+      Operand& input = F::template Get<Role::kInput>(matmul, index);
+      const bool has_blocks = F::ExtentOf(Role::kInput, index) == Extent::kPerBlock &&
+                              input.rows > 0 && out.rows % input.rows == 0;
+      takes &= BroadcastTo(input, has_blocks ? Shaped(out.batches, input.rows, out.columns) : out);
     }
     Operand& tokens = F::template Get<Role::kTokenScale>(matmul);
     return takes && (!F::kIsInt8 || BroadcastTo(tokens, Shaped(1, 1, out.rows)));
   }
 
+  // An element of the bias or of an input is read once, by the core that then stores it.
+  static void HideOverwritten(Matmul& matmul) {
+    if (F::kMovesOut || kGroupsRows) return;
+    if (F::kWeights * F::kProducts == 1 && Coincide(matmul.out, matmul.bias)) matmul.bias = {};
+    for (uint32_t index = 0; index != F::kInputs; ++index) {
+      Operand& input = F::template Get<Role::kInput>(matmul, index);
+      if (Coincide(matmul.out, input)) input = {};
+    }
+  }
+
   static const char* WhyNot(const Matmul& matmul) {
+    for (uint32_t index = 0; index < F::kOutputs; ++index) {
+      const Operand& out = F::template Get<Role::kOutput>(matmul, index);
+      if (F::ExtentOf(Role::kOutput, index) == Extent::kPerRow && out.rows > 1 &&
+          out.row_stride != 1) {
+        return "a reduction's output is not contiguous";
+      }
+    }
     for (uint32_t index = 0; index != F::kInputs; ++index) {
       if (F::template Get<Role::kInput>(matmul, index).column_stride > 1) {
         return "an extra's rows are neither contiguous nor constant";
@@ -88,6 +108,20 @@ class FormChecks : public KernelBase<typename F::Element> {
     std::swap(x.batches, x.rows);
     std::swap(x.batch_stride, x.row_stride);
     return x.rows == 1;
+  }
+
+  static bool TakesOutput(const Matmul& matmul, uint32_t index) {
+    const Operand &whole = matmul.out, &out = F::template Get<Role::kOutput>(matmul, index);
+    const Extent extent = F::ExtentOf(Role::kOutput, index);
+    const int64_t rows = extent == Extent::kPerColumn   ? 1
+                         : extent == Extent::kScattered ? out.rows
+                                                        : whole.rows;
+    const int64_t columns = extent == Extent::kPerRow ? 1
+                            : F::kIsSideBySide        ? out.columns
+                                                      : whole.columns;
+    // A launch with no product writes nothing.
+    return HasShape(out, Shaped(whole.batches, rows, columns)) &&
+           (F::kIsSideBySide ? columns > 0 : IsEmpty(out) == IsEmpty(whole));
   }
 
   static bool TakesWeight(Matmul& matmul, uint32_t weight) {

@@ -1,6 +1,7 @@
 // The one built-in kernel. It takes a launch only if all of its parts do, and runs in phases:
 //
 //   the prologue, on the vector cores -> the products -> the adding of any ranges of k
+//   -> the combining of any reductions' partial results
 //
 // catlass_templates/gemm picks the parts, and tells the same refusals of a problem.
 #pragma once
@@ -93,7 +94,9 @@ class Gemm : public FormChecks<F, ScheduleOf<F, Epilogue>::kGroupsRows> {
   }
 
   static int64_t WorkspaceBytes(const Matmul& matmul) {
-    return CopiesAt(matmul) + Prologue::WorkspaceBytes(matmul);
+    const int64_t bytes = CopiesAt(matmul) + Prologue::WorkspaceBytes(matmul);
+    if constexpr (kReduces) return RoundUp<512>(bytes) + Epilogue::Adder::PartialBytes(matmul);
+    return bytes;
   }
 
   static aclError Launch(Call call) {
@@ -102,9 +105,10 @@ class Gemm : public FormChecks<F, ScheduleOf<F, Epilogue>::kGroupsRows> {
   }
 
  private:
-  enum Phase : uint32_t { kPrologue = 1, kMultiply = 2, kAdd = 4 };
+  static constexpr bool kReduces = Epilogue::Adder::kReduces;
+  enum Phase : uint32_t { kPrologue = 1, kMultiply = 2, kAdd = 4, kCombine = 8 };
   static constexpr uint32_t kAllPhases =
-      Prologue::kExists * kPrologue | kMultiply | Schedule::kHasRanges * kAdd;
+      Prologue::kExists * kPrologue | kMultiply | Schedule::kHasRanges * kAdd | kReduces * kCombine;
   static constexpr uint32_t kTogether = kAllPhases & ~(Prologue::kHasOwnLaunch * kPrologue);
 
   static int64_t Blocks(const Matmul& matmul, uint32_t phases) {
@@ -137,8 +141,8 @@ class Gemm : public FormChecks<F, ScheduleOf<F, Epilogue>::kGroupsRows> {
                                         ? Start::kInBatch
                                         : Start::kCubesInBatch;
     static constexpr bool kKeepsWorkspace = (kAllPhases & ~kPhases & (kPhases - 1)) != 0;
-    static constexpr bool kWritesAllOfOut =
-        !Schedule::kGroupsRows && (kPhases | kPrologue) == (kAllPhases | kPrologue);
+    static constexpr bool kWritesAllOfOut = !Schedule::kGroupsRows && !F::kScatters &&
+                                            (kPhases | kPrologue) == (kAllPhases | kPrologue);
 
     CATLASS_DEVICE static void Run(const Matmul& given) {
       std::conditional_t<Prologue::kExists, Matmul, const Matmul&> matmul = given;
@@ -157,6 +161,10 @@ class Gemm : public FormChecks<F, ScheduleOf<F, Epilogue>::kGroupsRows> {
       if constexpr ((kPhases & kAdd) != 0) {
         if constexpr ((kPhases & kMultiply) != 0) HandOver<Side::kCube, kAdding>();
         if constexpr (RunsOn(kAdding)) Schedule::Add(matmul);
+      }
+      if constexpr ((kPhases & kCombine) != 0) {
+        if constexpr (kPhases != kCombine) HandOver<Side::kVector, Side::kVector>();
+        if constexpr (RunsOn(Side::kVector)) Epilogue::Adder::Combine(matmul);
       }
     }
   };

@@ -47,6 +47,9 @@ struct KernelBase {
   static constexpr uint32_t kWeightExtras = 0;
   static constexpr uint32_t kOutputExtras = 0;
 
+  // Makes those inputs absent that are an output, where the kernel can write over them.
+  static void HideOverwritten(Matmul&) {}
+
   static bool TakesTypes(const Matmul& matmul) {
     constexpr DType kExtras[kMaxExtras] = {kDTypeOf<Extras>...};
     for (uint32_t i = 0; i < kMaxExtras; ++i) {
@@ -130,14 +133,15 @@ aclError Simulate(const Call& call, uint32_t cores, uint64_t sync_address,
                   std::index_sequence<kExtra...>) {
   using AscendSim::Use;
   const Matmul& matmul = call.matmul;
-  const auto memory = [](const char* name, const Operand& x, Use use) {
-    return AscendSim::Operand{name, x.data, static_cast<uint64_t>(SpanBytes(x)), use};
+  const auto memory = [&](const char* name, const Operand& x, Use use) {
+    const bool is_out = use == Use::kInput && Coincide(matmul.out, x);
+    return AscendSim::Operand{name, x.data, is_out ? 0 : static_cast<uint64_t>(SpanBytes(x)), use};
   };
   const auto output = [&](const char* name, const Operand& out) {
     AscendSim::Operand written = memory(name, out, Use::kInputOutput);
     const auto meets = [&](const Operand& x) { return &x != &out && SpansMeet(out, x); };
-    if (Program::kWritesAllOfOut && !meets(matmul.out) && !AnyInput(matmul, meets) &&
-        out.row_stride >= out.columns &&
+    if (Program::kWritesAllOfOut && out.Exists() && !meets(matmul.out) &&
+        !AnyInput(matmul, meets) && out.row_stride >= out.columns &&
         (out.batches == 1 || out.batch_stride == out.rows * out.row_stride)) {
       written.use = Use::kOutput;  // Evenly spaced rows: all must be written, and no gap.
       written.row_bytes = out.columns * out.element_bytes;
@@ -249,14 +253,16 @@ class Adapter {
       call_.matmul.cube_cores = std::min(call_.matmul.cube_cores, BlockLimit(call_.stream));
       if (call_.matmul.cube_cores == 0) return "the stream's core limit leaves it no block";
     }
+    Matmul apart = call_.matmul;
+    Kernel::HideOverwritten(apart);
     for (uint32_t i = 0; (Kernel::kOutputExtras | Kernel::kWeightExtras) >> i != 0; ++i) {
       // What holds for `out` and `b` must hold for each extra that takes their place.
-      Matmul other = call_.matmul;
+      Matmul other = apart;
       if (Kernel::kOutputExtras >> i & 1) std::swap(other.out, other.extras[i]);
       if (Kernel::kWeightExtras >> i & 1) std::swap(other.b, other.extras[i]);
       if (const char* reason = WhyNotOperands(other)) return reason;
     }
-    const char* reason = WhyNotOperands(call_.matmul);
+    const char* reason = WhyNotOperands(apart);
     return reason ? reason : Kernel::WhyNot(call_.matmul);
   }
 

@@ -37,6 +37,15 @@ inline bool SpansMeet(const Operand& out, const Operand& x) {
   return x.Exists() && distance < SpanBytes(out) && -distance < SpanBytes(x);
 }
 
+// Whether they are the same elements.
+inline bool Coincide(const Operand& out, const Operand& x) {
+  return x.data == out.data && x.dtype == out.dtype && x.panel == 0 && x.batches == out.batches &&
+         x.rows == out.rows && x.columns == out.columns &&
+         (out.batches == 1 || x.batch_stride == out.batch_stride) &&
+         (out.rows == 1 || x.row_stride == out.row_stride) &&
+         (out.columns == 1 || x.column_stride == out.column_stride);
+}
+
 inline bool MayOverlap(const Operand& out, Operand x) {
   if (!SpansMeet(out, x)) return false;
   if (x.dtype != out.dtype || x.panel != 0) return true;

@@ -52,9 +52,7 @@ class Ring {
         if (task.matrices > 1) {
           share.batch += own, source.batch += own;
         } else {
-          const uint32_t upper = CeilDiv<2>(share.rows);
-          share.row += source.row = own * upper;
-          share.rows = source.rows = Min(upper, share.rows - own * upper);
+          share = HalfOf(share, own), source = HalfOf(source, own);
         }
         if constexpr (kPrepares<Epilogue>) epilogue.Prepare(task, slots, source);
         AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_MTE2>(kSlotFull);

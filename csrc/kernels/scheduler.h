@@ -39,6 +39,14 @@ struct Tiling {
   }
 };
 
+// The upper or the lower rows of a tile, as two vector cores share it. The lower may be none.
+CATLASS_DEVICE Region HalfOf(Region tile, uint32_t half) {
+  const uint32_t upper = CeilDiv<2>(tile.rows);
+  tile.row += half * upper;
+  tile.rows = Min(upper, tile.rows - half * upper);
+  return tile;
+}
+
 // Numbers the tiles of an output so that those computed at the same time share rows of `a` and
 // columns of `b` in L2. Tiles form bands, `group` tiles thick along m (or along n), and every
 // other band is walked backwards, so that it starts on what the last one has just read.

@@ -43,8 +43,11 @@ COUNTING = """
 #include "workbench/export.h"
 static int readings = 0;
 aclError aclrtGetLastError(aclrtLastErrLevel) { return ++readings, ACL_SUCCESS; }
-extern "C" int launch(bool is_first) {
-  npu_inductor::workbench::Signature<void()>::Call([] {}, nullptr, is_first, {});
+aclError aclrtGetDevice(int32_t* device) { return *device = 0, ACL_SUCCESS; }
+aclError aclrtSetDevice(int32_t) { return ACL_SUCCESS; }
+extern "C" int launch() {
+  const npu_inductor::workbench::Call call{};
+  npu_inductor::workbench::Signature<void()>::Enqueue([] {}, &call, {});
   return readings;
 }
 """
@@ -56,4 +59,4 @@ def test_the_last_error_is_read_only_around_a_first_launch(tmp_path):
     command += ["-shared", "-Wl,-Bsymbolic", "count.cpp", "-o", "count.so"]
     recipe = builder.Recipe("count", "count.so", [[command]], {"count.cpp": COUNTING})
     launch = ctypes.CDLL(builder.build(recipe, tmp_path)).launch
-    assert [launch(is_first) for is_first in (True, False, False)] == [2, 2, 2]
+    assert [launch() for _ in range(3)] == [2, 2, 2]

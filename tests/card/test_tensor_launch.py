@@ -11,7 +11,14 @@ from kernel_harness import in_fractals, loaded
 from catlass_templates import DType, MatmulConfig, Problem
 from catlass_templates.epilogue_tree import PRODUCT
 from torch_npu_inductor.device import DeviceManager, DeviceMismatch
-from torch_npu_inductor.toolchain import Kernel, KernelRefused, LaunchError, arguments, dispatch
+from torch_npu_inductor.toolchain import (
+    Kernel,
+    KernelRefused,
+    LaunchError,
+    arguments,
+    dispatch,
+    library,
+)
 
 CONFIG = MatmulConfig(32, 32, 32, 32)
 PROBLEM = Problem.dense(40, 40, 40)
@@ -115,9 +122,11 @@ def test_a_library_that_does_not_load_is_named(tmp_path):
         Kernel(kernel_for().source, kernel_for().chip, tmp_path / "missing.so")
 
 
-@pytest.mark.parametrize("name, value", [("ABI_VERSION", 1), ("CALL", struct.Struct("q"))])
-def test_a_library_with_another_abi_is_refused(name, value, monkeypatch):
+@pytest.mark.parametrize(
+    "module, name, value", [(library, "ABI_VERSION", 1), (arguments, "CALL", struct.Struct("q"))]
+)
+def test_a_library_with_another_abi_is_refused(module, name, value, monkeypatch):
     source, chip = kernel_for().source, kernel_for().chip
-    monkeypatch.setattr(arguments, name, value)
+    monkeypatch.setattr(module, name, value)
     with pytest.raises(LaunchError, match=r"built for launch ABI .* Build it again"):
         Kernel(source, chip)

@@ -51,10 +51,16 @@ def test_the_faster_one_runs_where_both_may(slow, backend):
     assert (report()[-1].backend, report()[-1].source) == (backend, "measured")
 
 
-def test_a_result_is_not_copied_into_place_for_an_unknown_gain():
-    with config.patch(max_autotune_gemm_backends="ATEN,CATLASS"):
-        run = run_and_check(lambda c, a, b: c.clone().addmm_(a, b), seeded(20, 40), X, W)
-    assert "to copy" in run.results[-1].reason and not count_of("catlass", run.launched)
+@pytest.mark.simulator
+def test_a_sum_in_place_is_one_launch():
+    c, x, w = (each.npu() for each in (seeded(20, 40), X, W))
+    expected = torch.addmm(c.cpu(), X, W, beta=2)
+    c.clone().addmm_(x, w, beta=2)
+    before = launches()
+    assert c.addmm_(x, w, beta=2) is c
+    launched = launches() - before
+    assert launched.total() == count_of("catlass", launched) == 1
+    assert_matches(c, expected)
 
 
 def test_without_a_compiler_enabling_it_names_the_fix(monkeypatch):

@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from compiling import ONLY_CATLASS, compile_and_check, seeded

@@ -7,6 +7,7 @@ from compiling import compile_and_check, count_of, launches, seeded
 from typer.testing import CliRunner
 
 import torch_npu_inductor
+from catlass_templates.graph.fusion import Fusion, first_matmul
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.tuning.measurements import Policy, select
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
@@ -41,7 +42,7 @@ def test_record_then_tune_offline_then_run_strictly(path, monkeypatch, fusion_pa
     torch_npu_inductor.enable(mode="record", tuning_file=path)
     without_measuring(run_gate).assert_ran_aten("record mode measures nothing")
     recorded = TuningFile(path).entries()
-    assert sorted((bool(e.problem.epilogue), e.measurements) for e in recorded) == [
+    assert sorted((isinstance(e.problem, Fusion), e.measurements) for e in recorded) == [
         (False, None),
         (True, None),
     ]
@@ -64,7 +65,10 @@ def test_record_then_tune_offline_then_run_strictly(path, monkeypatch, fusion_pa
 def test_recording_covers_the_ranges_of_a_dynamic_m(path):
     torch_npu_inductor.enable(mode="record", tuning_file=path, dynamic_m=[64])
     compile_and_check(lambda a, b: (a @ b).relu(), seeded(9, 32), seeded(32, 40), dynamic=True)
-    found = {(e.problem.m, bool(e.problem.epilogue)) for e in TuningFile(path).entries()}
+    found = {
+        (first_matmul(e.problem).m, isinstance(e.problem, Fusion))
+        for e in TuningFile(path).entries()
+    }
     assert found == {(9, False), (9, True), (64, False), (64, True)}
 
 

@@ -303,7 +303,7 @@ def test_the_reference_on_the_host_agrees_with_the_vendor_and_can_fail(op, dtype
     assert 0.5 < on_host.float().std() < 2
     reference = Reference(operands, vendor.product(problem, tensors))
     for factor in 1, 1.05:
-        operands.fenced_out.poison()
+        operands.fenced_outputs[0].poison()
         tensors.out.copy_(on_host * factor)
         assert (reference.fault() is None) == (factor == 1)
 

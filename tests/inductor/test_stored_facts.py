@@ -5,6 +5,7 @@ import torch
 from compiling import compile_and_check, seeded
 
 import torch_npu_inductor
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor.tuning.generated import UnfusedPair
 from torch_npu_inductor.tuning.measure.bench import LocalBench
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
@@ -56,7 +57,8 @@ def test_fusion_that_a_dynamic_m_forced_is_not_taken_for_a_win(path, monkeypatch
         return (a @ b).relu()
 
     favour(
-        monkeypatch, lambda bench, c: isinstance(c, UnfusedPair) == (bench._trial.problem.m == 64)
+        monkeypatch,
+        lambda bench, c: isinstance(c, UnfusedPair) == (first_matmul(bench._trial.problem).m == 64),
     )
     torch_npu_inductor.enable(dynamic_m=[64])
     (dynamic,) = compile_and_check(model, seeded(9, 32), seeded(32, 40), dynamic=True).results

@@ -239,7 +239,7 @@ def test_a_launch_refuses_other_extras_than_it_can_read(schedule, chip):
     source, case = prepare(schedule, chip, SMALL, PLAIN, [(0, 32, 1)] * 3)
     kernel, (*operands, (first, *others)) = loaded(source, chip), case.arguments
     out = operands[0]
-    aliased = [out if other.dtype == out.dtype else other for other in (first, *others)]
+    aliased = [out[:1] if other.dtype == out.dtype else other for other in (first, *others)]
     for extras, reason in [
         ((first.T, *others), "neither contiguous nor constant"),
         ((first[:5], *others), "shapes"),

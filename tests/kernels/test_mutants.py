@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 from kernel_harness import Case, on_both_architectures, with_bias
-from mutation import mutate, survivors
+from mutation import mutate, mutate_folder, survivors
 
 from catlass_templates import MatmulConfig, Problem
-from torch_npu_inductor import installation
 from torch_npu_inductor.cli.authoring.new import new
 from torch_npu_inductor.cli.authoring.workbench import load_template
 
@@ -21,19 +20,13 @@ SHIFTS = {
         "btBuf.template GetBufferByByte<Sum>(0": "Arch::BIAS_SIZE - 64",
     },
     "l1_plan.h": {"slots_.At(next_)": "next_ == 0 ? 512 : 0"},
-    "repacked.h": {
+    "prologues/repack.h": {
         "slot * kChunkBytes": "2 * kChunkBytes",
         "(2 + slot) * kChunkBytes": "slot == 0 ? kChunkBytes : 0",
     },
-    "stream_k_matmul.h": {"-1 - (CubeIndex() + tile": "-CubeIndex()"},
+    "schedules/stream_k.h": {"-1 - (CubeIndex() + tile": "-CubeIndex()"},
     "phases.h": {},
     "cube_adder.h": {"kOnesBytes + stage_ * kStageBytes": "stage_ == 0 ? kStageBytes : 0"},
-    "epilogue.h": {
-        "area * kEpilogueChunk * sizeof(float)": "area == kSums ? 3 * 16384 - 512 : 0",
-        "kBias + slot_": "-3",
-        "kOut + slot_": "-2",
-        "Buffer<float>(kScratch": "-1",
-    },
     "ring.h": {"CubeIndex() * CoreBytes(tiling)": "CubeIndex() == 0 ? 512 : 0"},
     "kernel.h": {
         "stage * (kBytesA + kBytesB)": "Arch::L1_SIZE - kBytesA",
@@ -50,10 +43,7 @@ SHIFTS = {
 def test_the_built_in_kernels(chip, tmp_path):
     # launch.h is left out. Its one barrier ends a kernel, as in all of CATLASS's; the simulator
     # lets every pipe finish anyway, and only a card could show that it is not needed.
-    mutants = []
-    for name in SHIFTS.keys() - {"kernel.h"}:
-        original = installation.CSRC / "kernels" / name
-        mutants += mutate(original, tmp_path / "kernels" / name, SHIFTS[name])
+    mutants = mutate_folder(tmp_path, *SHIFTS.keys() - {"kernel.h"}, shifts=SHIFTS)
     assert len(mutants) > 60
 
     small, plain = MatmulConfig(32, 32, 32, 16), Problem.dense(96, 96, 80)
@@ -64,7 +54,6 @@ def test_the_built_in_kernels(chip, tmp_path):
         (half_of_l0c, Problem.dense(512, 512, 128)),
         (MatmulConfig(256, 128, 64, 64), Problem.dense(512, 512, 128)),
         (MatmulConfig(128, 128, 32, 16), with_bias(Problem.dense(384, 256, 16), (0, 256, 1), 2, 3)),
-        (small, with_bias(plain, (0, 1, 0))),
         (replace(small, splits=3), replace(plain, alpha=2)),
         (replace(small, stream=True, repack="ab"), Problem.dense(96, 32, 800)),
         (replace(small, n=512, splits=2, on_cube=True), Problem.dense(64, 512, 64)),

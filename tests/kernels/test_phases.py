@@ -85,8 +85,8 @@ def test_no_more_cores_start_than_the_config_and_the_limit_allow(chip, asked, li
 def test_a_router_is_split_on_the_cube_and_keeps_its_float32_sums():
     problem = Problem.dense(32, 256, 7168, DType.BFLOAT16, "NT")
     wide, case = replace(problem, op="mm.dtype", out_dtype=DType.FLOAT32), Case(problem)
-    config = next(config for config in candidates(wide, A2).fitting[:6] if config.tiling.splits > 1)
-    assert config.tiling.on_cube
+    config = next(config for config in candidates(wide, A2).fitting[:6] if config.splits > 1)
+    assert config.on_cube
     out = torch.empty(32, 256, device="npu")
     assert len(launch_cleanly(config.source(wide, A2), A2, (out, *case.arguments[1:]))) == 1
     assert torch.equal(out.cpu(), case.expected().float())

@@ -9,7 +9,7 @@ from compiling import seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_harness import A2, launch, launch_cleanly, loaded, on_both_architectures
-from mutation import mutate, survivors
+from mutation import mutate_folder, survivors
 from quant_grouped_cases import (
     QUANT_FORMS,
     assert_rounded,
@@ -32,7 +32,7 @@ from catlass_templates.usual_problems import (
     QUANT_MATMUL,
     dense_problem,
 )
-from torch_npu_inductor import installation, ops
+from torch_npu_inductor import ops
 from torch_npu_inductor.ops import Operand, Tensors, operators
 
 SMALL = MatmulConfig(32, 64, 64, 32)
@@ -243,7 +243,7 @@ def test_every_tiling_on_offer_is_right(chip):
         assert len(offered.fitting) >= 6 and not offered.refused
         for config in offered.fitting[:6]:
             call.frame.fill_(math.nan)
-            call.check(config.tiling, chip, cores=None)
+            call.check(config, chip, cores=None)
 
 
 def test_a_launch_refuses_what_it_cannot_compute():
@@ -292,12 +292,8 @@ def test_typical_groups_cover_their_axis(length, groups):
 @pytest.mark.thorough
 def test_every_flag_barrier_and_offset_is_needed(chip, tmp_path):
     shifts = {"chunk.slot * 2 * kLongestRow": "chunk.slot ? -2 * kLongestRow : 0"}
-    kernels, step = installation.CSRC / "kernels", tmp_path / "kernels/fusion/dequantise.h"
-    step.parent.mkdir(parents=True)
-    text = (kernels / "fusion/dequantise.h").read_text()
-    step.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
-    mutants = mutate(step, step, shifts)
-    mutants += mutate(kernels / "grouped_matmul.h", tmp_path / "kernels/grouped_matmul.h")
+    names = "steps/dequantise.h", "schedules/groups.h"
+    mutants = mutate_folder(tmp_path, *names, shifts={names[0]: shifts})
     assert len(mutants) > 7
     scenarios = [
         (SMALL, quant(96, 192, 32, (float16, float32, None, int32))),

@@ -17,11 +17,10 @@ from form_harness import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_harness import A2, ASCEND_950, loaded, on_both_architectures
-from mutation import mutate, survivors
+from mutation import mutate_folder, survivors
 
 from catlass_templates import DType, MatmulConfig, Strides, candidates
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from torch_npu_inductor import installation
 
 INT8 = DType.INT8
 SMALL = MatmulConfig(32, 64, 64, 32)
@@ -194,11 +193,8 @@ def test_a_form_without_a_kernel_has_a_reason(reason):
 
 @pytest.mark.thorough
 def test_every_flag_and_barrier_of_the_quantiser_is_needed(tmp_path):
-    header = tmp_path / "kernels/prologues/quantiser.h"
-    header.parent.mkdir(parents=True)
-    text = (installation.CSRC / "kernels/prologues/quantiser.h").read_text()
-    header.write_text(text.replace("InOrder();", "AscendC::PipeBarrier<PIPE_V>();"))
-    mutants, case = mutate(header, header), FormCase(quantising(matmul(13, 32, 8300, INT8)))
+    mutants = mutate_folder(tmp_path, "prologues/quantiser.h")
+    case = FormCase(quantising(matmul(13, 32, 8300, INT8)))
     assert len(mutants) > 25
     source = replace(case.source(MatmulConfig(32, 32, 2048, 512), A2), include_dirs=(tmp_path,))
     assert survivors(mutants, [(source, case)], A2) == []

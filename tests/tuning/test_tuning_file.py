@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 from compiling import run_python
+from fusion_harness import extra, fused, op
 
 from catlass_templates import DType, Problem, Strides, candidates, chip_named
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.problem import Extra, Format, Role
+from catlass_templates.graph.fusion import Fusion, first_matmul
+from catlass_templates.problem import Format, Role
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements
 from torch_npu_inductor.tuning.store import Entry, differences, file_format, kernel_names
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
@@ -23,16 +25,14 @@ from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, Tunin
 RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
 HERE = {"chip": "Ascend910B1", "device": "card", "kernels": "abc"}
 PLAIN = Problem.dense(8, 16, 24)
-GATED = dataclasses.replace(
-    Problem.dense(8, 16, 24, DType.BFLOAT16, "NT", "baddbmm", 3),
-    alpha=-2.0,
-    epilogue=Node(
-        "mul",
-        (Node("minimum", (PRODUCT, Node("constant", value=math.inf))), Node("extra", value=0)),
-    ),
-    extras=(Extra(DType.FLOAT32, Strides(0, 1, 0)),),
+SCALED = dataclasses.replace(
+    Problem.dense(8, 16, 24, DType.BFLOAT16, "NT", "baddbmm", 3), alpha=-2.0
+)
+GATED = fused(
+    dataclasses.replace(SCALED, b_format=Format.FRACTAL_NZ),
+    op("mul", op("minimum", PRODUCT, math.inf), extra(0)),
+    (DType.FLOAT32, (0, 1, 0)),
     out_dtype=DType.FLOAT32,
-    b_format=Format.FRACTAL_NZ,
 )
 WRITER = """
     import os, signal, sys
@@ -73,20 +73,27 @@ def test_a_released_file_opens_whole_and_is_rewritten_whole(name, tmp_path):
     file.path.write_bytes(content)
     before, covers = file.whole()
     is_format_1 = name != "format_2"
-    stated = [e for e in before if not is_format_1 or e.problem.b_format is Format.ND]
+    stated = [e for e in before if not is_format_1 or first_matmul(e.problem).b_format is Format.ND]
     stored = [entry for section in old["tuned"] for entry in section["entries"]]
     assert len(stated) == len(stored) + len(old["recorded"])
     assert sorted(
-        (e.problem.op, e.problem.m, e.measurements.kernel, sorted(e.measurements.times_us.items()))
+        (
+            first_matmul(e.problem).op,
+            first_matmul(e.problem).m,
+            e.measurements.kernel,
+            sorted(e.measurements.times_us.items()),
+        )
         for e in stated
         if e.measurements
     ) == sorted(
         (p["op"], p["m"], o["kernel"], sorted(o["times_us"].items()))
         for p, o in ((entry["problem"], entry["outcome"]) for entry in stored)
     )
-    fused = [entry.problem for entry in before if entry.problem.extras and entry.problem.epilogue]
-    assert ("mul", DType.FLOAT16) in {(x.epilogue.op, x.extras[0].dtype) for x in fused}
-    plain = [entry.problem for entry in before if not entry.problem.is_fused]
+    fusions = [entry.problem for entry in before if isinstance(entry.problem, Fusion)]
+    assert ("mul", DType.FLOAT16) in {
+        (x.stores[0].node.op, y.dtype) for x in fusions for y in x.inputs
+    }
+    plain = [matmul for entry in before for matmul in Fusion.of(entry.problem).matmuls]
     assert all(extra.role is not Role.INPUT for problem in plain for extra in problem.extras)
     assert covers.includes(PLAIN, "compiled") and covers.includes(PLAIN, "eager") != is_format_1
 
@@ -128,7 +135,7 @@ def test_every_part_of_a_problem_comes_back(file):
     reopened = TuningFile(file.path)
     assert {entry.problem for entry in reopened.entries()} == {PLAIN, GATED}
     assert reopened.get(GATED, HERE) == tuned(GATED)
-    assert reopened.get(dataclasses.replace(GATED, b_format=Format.ND), HERE) is None
+    assert reopened.get(dataclasses.replace(GATED, matmuls=(SCALED,)), HERE) is None
 
 
 def test_only_entries_of_format_1_also_serve_a_weight_in_fractals(file):
@@ -307,8 +314,9 @@ def many(count, **platform):
     """Entries that differ only in a stride, in alpha, or in a constant of their epilogue."""
     for place in range(1, count + 1):
         scaled = Node("mul", (PRODUCT, Node("constant", value=float(place))))
-        changes = {"a": Strides(0, 24 + place, 1)}, {"alpha": 1.0 + place}, {"epilogue": scaled}
-        yield tuned(dataclasses.replace(PLAIN, **changes[place % 3]), **platform)
+        changes = {"a": Strides(0, 24 + place, 1)}, {"alpha": 1.0 + place}
+        problems = [*(dataclasses.replace(PLAIN, **each) for each in changes), fused(PLAIN, scaled)]
+        yield tuned(problems[place % 3], **platform)
 
 
 def test_an_entry_is_found_without_reading_those_of_equal_sizes(file, monkeypatch):

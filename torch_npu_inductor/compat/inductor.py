@@ -1,7 +1,7 @@
 """Inductor's internals, as of torch 2.13. Importing them takes seconds."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo.utils import counters
@@ -20,6 +20,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
@@ -139,6 +140,33 @@ def extern_call(name: str, inputs: Sequence[Any], layouts: Sequence[ir.Layout]) 
     nowhere = ir.NoneLayout(device=layouts[0].device)
     call.mutation_outputs = [ir.MutationOutput(nowhere, output, call) for output in later]
     return [ir.TensorBox.create(call), *later]
+
+
+class _CallInPlace(ir.ExternKernel):
+    def __init__(self, name: str, inputs: Sequence[Any], out: Any) -> None:
+        super().__init__(
+            None, ir.NoneLayout(device=out.get_device()), self.unwrap_storage([*inputs, out])
+        )
+        self._function = name
+        V.graph.mark_buffer_mutated(out.get_name())
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def codegen(self, wrapper: Any) -> None:
+        *inputs, out = (cast(Any, x).codegen_reference() for x in self.inputs)
+        wrapper.writeline(f"{self._function}({', '.join(inputs)}, out={out})")
+
+    def get_mutation_names(self) -> list[str]:
+        return [self.input_name(len(self.inputs) - 1)]
+
+    def get_unbacked_symbol_defs(self) -> Any:
+        return OrderedSet()
+
+
+def extern_call_in_place(name: str, inputs: Sequence[Any], out: Any) -> list[Any]:
+    """The same, with one output that exists already."""
+    _CallInPlace(name, inputs, out)
+    return [out]
 
 
 def bundles_graphs() -> bool:

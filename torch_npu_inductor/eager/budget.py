@@ -8,7 +8,7 @@ from catlass_templates.graph.fusion import Computation, first_matmul
 MOST_ALIKE = 16
 # A model's layers have few sizes among them, so many distinct ones are not a model's.
 MOST_SIZES = 32
-MOST_ProblemS = 1024
+MOST_PROBLEMS = 1024
 
 
 class Budget:
@@ -42,4 +42,4 @@ def _limits(whole: Computation) -> Iterator[tuple[Hashable, set[Hashable], int, 
     yield (kind, problem.m, tuple(sizes.values())), {whole}, MOST_ALIKE, reason
     reason = "its n and k keep changing, and {} other sizes came first"
     yield kind, {problem.n, problem.k}, MOST_SIZES, reason
-    yield None, {whole}, MOST_ProblemS, "{} other matmuls came first"
+    yield None, {whole}, MOST_PROBLEMS, "{} other matmuls came first"

@@ -54,9 +54,7 @@ class FirstCall:
             return double_backward(*parts, *args) if all(parts) and args[2] is not None else None
         if target is aten.matmul.default:
             return self._matmul(args[0], args[1], out)
-        if writes == "self":
-            return self._in_place(args, kwargs)
-        return self._direct(target, args, kwargs, out)
+        return self._direct(target, args, kwargs, args[0] if writes == "self" else out)
 
     def _direct(
         self,
@@ -73,7 +71,7 @@ class FirstCall:
         like, device = reading.like, reading.call.a.device
         shape, out = like.shape if shape is None else shape, None
         if result is not None:
-            if result.shape != shape and not result.numel():
+            if result.shape != shape and not result.numel() and self._form.writes != "self":
                 self._is_final = False  # The next such call needs resizing too.
                 result.resize_(shape)
             fits = (result.shape, result.dtype, result.device) == (shape, like.dtype, device)
@@ -85,13 +83,15 @@ class FirstCall:
         found = calls.winner_of(reading, out, self._winners)
         if found is None or not self._is_ours(found[1]):
             return self.to_vendor()
-        given, new = [*reading.tensors], []
+        given, new, place = [*reading.tensors], [], len(reading.tensors)
         if result is None:
             new.append(result := torch.empty(shape, dtype=like.dtype, device=device))
+        elif self._form.writes == "self" and given[0] is result:
+            place = 0
         else:
             given.append(result)
         out = calls.as_kernels_see(reading, result.view(like.shape) if out is None else out)
-        outputs = [calls.Argument(len(reading.tensors), out)]
+        outputs = [calls.Argument(place, out)]
         in_order = Fusion.of(found[0]).in_order([calls.arguments_of(reading.call)], (), outputs)
         self._is_final &= not reading.has_copies
         if not self._launch(*found, in_order, given, new):
@@ -158,21 +158,6 @@ class FirstCall:
             part and multiply(*part[:2]).sum_to_size(part[2]).view(x.shape)
             for part, x in zip(parts, (a, b), strict=True)
         )
-
-    def _in_place(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        """No kernel writes over an input, so its result is copied, where that still pays."""
-        target, written = self._form.target, args[0]
-        if not (multiply := self._part(target)):
-            return self.to_vendor()
-        if not self._native.was_answered():
-            reading = self._read(target, args, kwargs)
-            if reading is None or reading.like.shape != written.shape:
-                return self.to_vendor()
-            found = calls.winner_of(reading, None, self._winners)
-            if not (found and self._is_ours(found[1], copied=[written])):
-                return self.to_vendor()
-        self._through_python()
-        return written.copy_(multiply(*args, **kwargs))
 
     def _part(self, overload: Any) -> Any:
         """Our kernel for it as a function, or None if we do not serve it."""

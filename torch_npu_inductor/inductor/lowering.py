@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from catlass_templates import Problem
 from torch_npu_inductor.compat.inductor import (
     EXTERN_MATMULS,
     V,
@@ -17,7 +18,7 @@ from torch_npu_inductor.compat.inductor import (
     tree_leaves,
     tree_map_only,
 )
-from torch_npu_inductor.inductor import fusion, hints, rewrites, switches, triton_choices
+from torch_npu_inductor.inductor import fusion, hints, in_place, rewrites, switches, triton_choices
 from torch_npu_inductor.inductor.graph_matmuls import GraphMatmuls
 from torch_npu_inductor.inductor.site import Site, read_node, why_not_tuned
 from torch_npu_inductor.ops import Call, Operator, operators
@@ -65,7 +66,7 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
     problem = reason or operator.read_problem(call, hints.of_layout(layout))
     if isinstance(problem, str):
         matmuls.add(operator.untuned(call, problem))
-    elif (value := fusion.lower_group(site := Site(problem, call, layout))) is not None:
+    elif (value := fusion.lower_group(site := _site(problem, call, layout))) is not None:
         return value
     elif (out := _tuned(site, as_sum, unsettled)) is not None:
         out = out if size is shape else lowering.view(out, shape)
@@ -73,6 +74,13 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
     if target not in EXTERN_MATMULS:
         return as_called(*args, **kwargs)
     return _extern(target, call, layout, kwargs)
+
+
+def _site(problem: Problem, call: Call, layout: ir.Layout) -> Site:
+    node, into = V.graph.current_node, None
+    if problem.is_plain:
+        into = in_place.target_of(node, [node], node.args[-2:], layout)
+    return Site(problem, call, layout, into=into)
 
 
 def _tuned(site: Site, as_sum: "rewrites.Sum | None", unsettled: Call) -> Any | None:

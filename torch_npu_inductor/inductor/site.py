@@ -11,11 +11,13 @@ import torch
 
 from catlass_templates import Problem
 from catlass_templates.graph.fusion import Computation, first_matmul
+from catlass_templates.registry import BUILT_IN
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.inductor import (
     V,
     extern_call,
+    extern_call_in_place,
     ir,
     no_dispatch_modes,
     tree_leaves,
@@ -44,7 +46,8 @@ class Site:
     """A matmul, or a fusion that starts with it. `call` has its operands in memory.
 
     `layout` is the first output's, and `more_layouts` are the others'. `fused_inputs` are all that
-    a fusion reads, in order. Strict mode does without a site that `is_optional`.
+    a fusion reads, in order. Strict mode does without a site that `is_optional`. Its one output may
+    go `into` a tensor that exists.
     """
 
     problem: Any
@@ -53,6 +56,7 @@ class Site:
     is_optional: bool = False
     fused_inputs: Sequence[Operand] = ()
     more_layouts: Sequence[ir.Layout] = ()
+    into: Any = None
 
     @property
     def inputs(self) -> list[Any]:
@@ -102,6 +106,9 @@ class Site:
             matmuls.add(result)
             return []
         name = matmuls.add_call(result, self.problem, kernels, str(self.layout.device))
+        ours = {template.name for template in BUILT_IN}  # A user's kernel writes over no input.
+        if self.into is not None and all(x.template in ours for x in kernels.values() if x):
+            return extern_call_in_place(name, self.inputs, self.into)
         return extern_call(name, self.inputs, [self.layout, *self.more_layouts])
 
     def _tune(self, problem: Computation, **changes: Any) -> Decision:

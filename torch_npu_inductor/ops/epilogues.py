@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.graph.fusion import Fusion
+from catlass_templates.graph.fusion import Fusion, Store
 from catlass_templates.graph.operations import OPERATIONS
 from torch_npu_inductor.ops.operands import torch_dtype
 
@@ -22,7 +22,13 @@ Leaves = Mapping[Node, Tensor]
 def leaves(fusion: Fusion, products: Sequence[Tensor], inputs: Sequence[Tensor]) -> Leaves:
     """What its nodes start from, given each matmul's result."""
     parts = products[0].chunk(2, -1) if len(fusion.products) > len(products) else products
-    extras = {Node("extra", value=number): each for number, each in enumerate(inputs)}
+    extras = {}
+    for number, (each, tensor) in enumerate(zip(fusion.inputs, inputs, strict=True)):
+        if each.blocks and tensor.dim() > 1:
+            *batch, blocks, n = tensor.shape
+            spread = tensor.unsqueeze(-2).expand(*batch, blocks, parts[0].shape[-2] // blocks, n)
+            tensor = spread.flatten(-3, -2)
+        extras[Node("extra", value=number)] = tensor
     return dict(zip(fusion.products, parts, strict=True)) | extras
 
 
@@ -48,6 +54,10 @@ def error_bound(tree: Node, given: Leaves, off_by: Leaves) -> Tensor:
     for node, value in values.items():
         if not node.args:
             continue
+        if node.axis:
+            off = errors.get(node.args[0], 0.0) + _OPERATION_ERROR * values[node.args[0]].abs()
+            errors[node] = reduced_error(node, off) + _OPERATION_ERROR
+            continue
         rounding = torch.finfo(_dtype(node)).eps if node.op == "cast" else 0.0
         errors[node] = value.abs() * (rounding + _OPERATION_ERROR) + _OPERATION_ERROR
         for place, argument in enumerate(node.args):
@@ -58,6 +68,21 @@ def error_bound(tree: Node, given: Leaves, off_by: Leaves) -> Tensor:
                     ends.append((_apply(node, moved).float() - value).abs())
                 errors[node] = errors[node] + torch.maximum(*ends)
     return errors[tree] if tree in errors else torch.zeros_like(values[tree])
+
+
+def reduced_error(node: Node, errors: Tensor) -> Tensor:
+    """Roundings are independent, so in a sum they add as squares do."""
+    if node.op == "sum":
+        return errors.square().sum(node.number, True).sqrt()
+    return errors.amax(node.number, True)
+
+
+def write(store: Store, value: Tensor, out: Tensor, inputs: Sequence[Tensor]) -> None:
+    if store.index is None:
+        out.copy_(value)
+        return
+    places = inputs[store.index].reshape(-1).long()
+    out[..., places[places >= 0], :] = value.to(out.dtype)[..., places >= 0, :]
 
 
 def _values(tree: Node, given: Leaves, widens: bool = True) -> dict[Node, Tensor]:
@@ -78,6 +103,10 @@ def _apply(node: Node, arguments: Sequence[Tensor]) -> Tensor:
         return arguments[0].to(_dtype(node))
     operation = OPERATIONS[node.op]
     function = getattr(torch.ops.aten, (*operation.aten, node.op)[0])
+    if node.axis:
+        return function(*arguments, [node.axis], True)
+    if node.op == "where":
+        arguments = [arguments[0] != 0, *arguments[1:]]
     return function(*arguments, **dict(operation.keywords))
 
 

@@ -68,7 +68,13 @@ class FusedOperator:
             shape = tuple(made.tensors.a.shape)
             matmuls[0][Role.A] = Fenced(shape, rows.strides[1:], rows.dtype, device, _LARGEST_INT8)
         batch, sizes = made.tensors.out.shape[:-2], (matmul.batch, matmul.m, fusion.widths[0])
-        inputs = [broadcast(sizes, each.dtype, each.strides, device) for each in fusion.inputs]
+        inputs = [
+            broadcast((sizes[0], x.blocks or matmul.m, sizes[2]), x.dtype, x.strides, device)
+            for x in fusion.inputs
+        ]
+        for store in fusion.stores:
+            if store.index is not None:
+                inputs[store.index].rows_to_pick = store.rows
         outputs = [
             Fenced((*batch, *fusion.shape_of(x)), x.strides[-2 - len(batch) :], x.dtype, device)
             for x in fusion.stores
@@ -84,7 +90,7 @@ class FusedOperator:
             node = store.node
             value = leaves[node] if node in leaves else epilogues.evaluate(node, leaves)
             if value is not tensor:
-                tensor.copy_(value)
+                epilogues.write(store, value, tensor, inputs)
 
     def product(self, fusion: Fusion, tensors: Tensors) -> Tensor:
         return torch.cat(self._products(fusion, tensors), -1)

@@ -8,7 +8,7 @@ import torch
 
 from catlass_templates import DType, Problem, Strides
 from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
-from catlass_templates.problem import Format, Role
+from catlass_templates.problem import FLOAT_DTYPES, Format, Role
 from torch_npu_inductor.device import formats
 
 GUARD_ELEMENTS = 4096
@@ -71,8 +71,11 @@ def poison_of(tensor: torch.Tensor) -> float:
 class Fenced:
     """A strided tensor whose storage has guard bands at both ends.
 
-    As an input, its values are uniform within ±`scale`.
+    As an input, its values are uniform within ±`scale`. With `rows_to_pick`, they are distinct
+    numbers of rows instead, and -1 once those run out.
     """
+
+    rows_to_pick = 0
 
     def __init__(
         self,
@@ -96,7 +99,11 @@ class Fenced:
         distinct = self.tensor[tuple(slice(None if step else 1) for step in self.tensor.stride())]
         dtype = distinct.dtype if distinct.is_floating_point() else torch.float32
         values = torch.empty(distinct.shape, dtype=dtype, device=distinct.device)
-        distinct.copy_(values.uniform_(-self._scale, self._scale, generator=generator))
+        values.uniform_(-self._scale, self._scale, generator=generator)
+        if self.rows_to_pick:
+            last = self.rows_to_pick - 1
+            values = (last - torch.arange(values.numel())).clamp(min=-1).view(values.shape)
+        distinct.copy_(values)
 
     def checksum(self) -> int:
         return int(self.storage.view(torch.int32).sum(dtype=torch.int32))
@@ -137,7 +144,7 @@ def broadcast(
     while len(axes) > 1 and axes[0][0] == 1:
         del axes[0]
     shape, steps = zip(*axes, strict=True)
-    return Fenced(shape, steps, dtype, device)
+    return Fenced(shape, steps, dtype, device, 1.0 if dtype in FLOAT_DTYPES else 4.0)
 
 
 def fenced_b(problem: Problem) -> type[Fenced]:

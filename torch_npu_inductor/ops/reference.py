@@ -1,10 +1,13 @@
 """Checks what a kernel wrote against the vendor's result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
+from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.graph.fusion import Fusion, Store
 from catlass_templates.problem import Role
 from torch_npu_inductor.ops import epilogues, operator_for
@@ -24,7 +27,7 @@ class Reference:
         fusion = self._fusion
         rows = max(1, _ELEMENTS_AT_ONCE * product.shape[-2] // product.numel())
         products = product.split([matmul.n for matmul in fusion.matmuls], -1)
-        inputs = fusion.with_role(Role.INPUT, operands.tensors.in_order)
+        inputs = self._inputs = fusion.with_role(Role.INPUT, operands.tensors.in_order)
         leaves = epilogues.leaves(fusion, products, inputs)
         shape = leaves[fusion.products[0]].shape
         whole = (x if node.is_product else x.expand(shape) for node, x in leaves.items())
@@ -55,19 +58,31 @@ class Reference:
 
     def _apply_epilogue(self, store: Store) -> Iterator[tuple[Tensor, Tensor]]:
         limits = torch.finfo(torch_dtype(store.dtype))
-        for leaves in self._slices:
-            errors = {node: self._allowance(x) for node, x in leaves.items() if node.is_product}
-            value = epilogues.evaluate(store.node, leaves)
-            allowed = epilogues.error_bound(store.node, leaves, errors)
+        node, results = store.node, list(map(self._evaluated, repeat(store.node), self._slices))
+        if node.axis == -2:  # Each slice has a share of it.
+            values, errors = (torch.cat(each, -2) for each in zip(*results, strict=True))
+            whole = epilogues.evaluate(replace(node, args=(PRODUCT,)), {PRODUCT: values})
+            results = [(whole, epilogues.reduced_error(node, errors))]
+        for value, allowed in results:
             rounding = (value.abs() + limits.tiny) * limits.eps
             yield value.to(torch_dtype(store.dtype)), allowed + rounding
 
+    def _evaluated(self, node: Node, leaves: epilogues.Leaves) -> tuple[Tensor, Tensor]:
+        errors = {leaf: self._allowance(x) for leaf, x in leaves.items() if leaf.is_product}
+        return epilogues.evaluate(node, leaves), epilogues.error_bound(node, leaves, errors)
+
     def _compare(self, store: Store, out: Tensor) -> str | None:
         wrong, example, first_row = 0, "", 0
+        if store.index is not None:
+            places = self._inputs[store.index].reshape(-1).long()
+            if not out[..., : max(store.rows - len(places), 0), :].isnan().all():
+                return "it wrote to rows that its index does not name"
+            out = out.index_select(-2, places[: store.rows])
         products = (leaves[store.node] for leaves in self._slices)
         expected = self._after_epilogue.get(store) or ((x, self._allowance(x)) for x in products)
         for want, allowed in expected:
-            got = out.narrow(-2, first_row, want.shape[-2])
+            got = out[..., first_row : first_row + want.shape[-2], :]
+            want, allowed = (x[..., : got.shape[-2], :] for x in (want, allowed))
             first_row += want.shape[-2]
             got, want = _widened(got), _widened(want)
             close = (got - want).abs() <= allowed

@@ -14,6 +14,7 @@ from torch_npu_inductor.compat import npu
 from torch_npu_inductor.errors import Error
 
 MAX_EXTRAS = 14
+_MOST_GIVEN_EXTRAS = 12  # The built-in kernel uses the others itself.
 _OPERAND = struct.Struct("8q")
 # Four operands, the rest of `Matmul`, and the rest of `Call`. Short byte strings end in zeros.
 CALL = struct.Struct(f"32q qq ff II {4 * MAX_PARAMETERS}s {MAX_EXTRAS * _OPERAND.size}s 8x QQiI")
@@ -53,8 +54,8 @@ def operands(index: int, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None)
 
 
 def extras(index: int, tensors: Sequence[Tensor | None]) -> bytes:
-    if len(tensors) > MAX_EXTRAS:
-        raise Unusable(f"there are more than {MAX_EXTRAS} extras")
+    if len(tensors) > _MOST_GIVEN_EXTRAS:
+        raise Unusable(f"there are more than {_MOST_GIVEN_EXTRAS} extras")
     return b"".join([_OPERAND.pack(*_fields(index, tensor, True)) for tensor in tensors])
 
 

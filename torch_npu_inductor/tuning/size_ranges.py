@@ -1,6 +1,7 @@
 """The problems at which a matmul with a dynamic m is tuned."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -35,6 +36,10 @@ def with_m(problem: Sized, m: int) -> Sized:
     changes: dict[str, Any]
     if isinstance(problem, Fusion):
         changes = {name: tuple(map(moved, getattr(problem, name))) for name in ("stores", "inputs")}
+        changes["inputs"] = tuple(
+            dataclasses.replace(x, blocks=x.blocks and math.gcd(x.blocks, m))
+            for x in changes["inputs"]
+        )
         changes["matmuls"] = tuple(with_m(matmul, m) for matmul in problem.matmuls)
         changes["prologue"] = moved(problem.prologue)
     else:

@@ -44,8 +44,6 @@ class Quantiser {
 
  private:
   using Mode = AscendC::RoundMode;
-  static constexpr uint32_t kLanes = 64;  // Floats in one repeat of an instruction.
-  static constexpr uint32_t kBlock = 8;
   static constexpr uint32_t kPiece = 8192;
   static constexpr float kLargestInteger = 127.0f;
 
@@ -75,7 +73,7 @@ class Quantiser {
 
   // Leaves the largest of eight blocks, lane by lane, in the first.
   CATLASS_DEVICE static void FoldBlocks(const Local<float>& x) {
-    for (uint32_t count = kLanes / 2; count >= kBlock; count /= 2) {
+    for (uint32_t count = kLanes / 2; count >= kBlockFloats; count /= 2) {
       AscendC::Max(x, x, x[count], count);
       InOrder();
     }
@@ -92,7 +90,7 @@ class Quantiser {
       if (whole > 0) {
         // The reference lets the repeats of Max gather in its second source.
         AscendC::Max(maxima, values, maxima, uint64_t{kLanes}, static_cast<uint8_t>(whole / kLanes),
-                     AscendC::BinaryRepeatParams(1, 1, 1, 0, kBlock, 0));
+                     AscendC::BinaryRepeatParams(1, 1, 1, 0, kBlockFloats, 0));
         InOrder();
       }
       if (whole < count) {
@@ -101,7 +99,7 @@ class Quantiser {
       }
     }
     FoldBlocks(maxima);
-    AscendC::Brcb(At<float>(kLargest), maxima, 1, AscendC::BrcbRepeatParams(1, kBlock));
+    AscendC::Brcb(At<float>(kLargest), maxima, 1, AscendC::BrcbRepeatParams(1, kBlockFloats));
     InOrder();
     FoldBlocks(At<float>(kLargest));
   }
@@ -111,13 +109,13 @@ class Quantiser {
   CATLASS_DEVICE void Round(uint32_t length) const {
     const Local<float> values = At<float>(kValues), scale = At<float>(kScale);
     const Local<float> factor = At<float>(kFactor), largest = At<float>(kLargest);
-    AscendC::Muls(scale, largest, 1.0f / kLargestInteger, kBlock);
+    AscendC::Muls(scale, largest, 1.0f / kLargestInteger, kBlockFloats);
     if constexpr (CATLASS_ARCH == 2201) {
-      AscendC::Duplicate(factor, kLargestInteger, kBlock);
+      AscendC::Duplicate(factor, kLargestInteger, kBlockFloats);
       InOrder();
-      AscendC::Div(factor, factor, largest, kBlock);
+      AscendC::Div(factor, factor, largest, kBlockFloats);
     }
-    const AscendC::BinaryRepeatParams by_one_block(1, 1, 0, kBlock, kBlock, 0);
+    const AscendC::BinaryRepeatParams by_one_block(1, 1, 0, kBlockFloats, kBlockFloats, 0);
     for (uint32_t first = 0; first < length; first += kPiece) {
       const uint32_t count = Widen(first, length);
       const auto repeats = static_cast<uint8_t>(CeilDiv<kLanes>(count));

@@ -45,11 +45,13 @@ class SplitK : public Tiles<F, Epilogue> {
     const int64_t cores = CoresOfOwnSide();
     const int64_t strips = out.batches * CeilDiv<kChunkColumns>(out.columns);
     const int64_t even = CeilDiv(out.rows, Max(cores / strips, int64_t{1}));
-    const TileScheduler chunks(out, {static_cast<uint32_t>(Min(even, int64_t{64})), kChunkColumns});
+    const Tiling small{static_cast<uint32_t>(Min(even, int64_t{64})), kChunkColumns};
+    constexpr bool kInHalves = Epilogue::Adder::kReduces;
+    const TileScheduler chunks(out, kInHalves ? Tiling::Of(matmul) : small);
     const auto parts = static_cast<uint32_t>(Ranges(matmul));
     typename Epilogue::Adder adder(matmul);
-    for (int64_t i = AscendC::GetBlockIdx(); i < chunks.Count(); i += cores) {
-      const Region chunk = chunks.Tile(i);
+    for (int64_t i = AscendC::GetBlockIdx(); i < chunks.Count() << kInHalves; i += cores) {
+      const Region chunk = kInHalves ? HalfOf(chunks.Tile(i / 2), i % 2) : chunks.Tile(i);
       Region source = chunk;
       source.batch *= F::kProducts;
       adder.Run(chunk, sums, source, parts, out.batches * F::kProducts);

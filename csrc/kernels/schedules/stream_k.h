@@ -39,28 +39,32 @@ class StreamK : public Tiles<F, Epilogue> {
     }
   }
 
-  // The rows of the tail's tiles are laid end to end, and shared evenly too.
+  // The rows of the tail's tiles are laid end to end, and shared evenly too. A reduction takes
+  // them in halves of tiles, which it sees as two rows.
   CATLASS_DEVICE static void Add(const Matmul& matmul) {
     const Tail tail(matmul);
     const Operand parts = PartsOf(matmul, tail);
     const TileScheduler tiles(matmul.out, Tiling::Of(matmul));
-    const int64_t height = Height(matmul), all = tail.tiles * height;
+    constexpr bool kInHalves = Epilogue::Adder::kReduces;
+    const int64_t height = kInHalves ? 2 : Height(matmul), all = tail.tiles * height;
     const int64_t first = all * AscendC::GetBlockIdx() / CoresOfOwnSide();
     const int64_t end = all * (AscendC::GetBlockIdx() + 1) / CoresOfOwnSide();
     typename Epilogue::Adder adder(matmul);
     for (int64_t tile = first / height; tile * height < end; ++tile) {
-      Region strip = tiles.Tile(tail.first + tile);
-      const int64_t skipped = Max(first - tile * height, int64_t{0});
-      const int64_t rows = Min(end - tile * height, int64_t{strip.rows}) - skipped;
-      if (rows <= 0) continue;
-      strip.row += skipped;
-      strip.rows = static_cast<uint32_t>(rows);
+      const Region whole = tiles.Tile(tail.first + tile);
       const int64_t first_core = tile * tail.steps / tail.share;
       const int64_t last_core = ((tile + 1) * tail.steps - 1) / tail.share;
-      const Region source{(first_core + tile) * F::kProducts, skipped, 0, strip.rows,
-                          strip.columns};
-      adder.Run(strip, parts, source, static_cast<uint32_t>(last_core - first_core + 1),
-                F::kProducts);
+      const auto count = static_cast<uint32_t>(last_core - first_core + 1);
+      const int64_t stop = Min(end - tile * height, kInHalves ? 2 : int64_t{whole.rows});
+      for (int64_t row = Max(first - tile * height, int64_t{0}); row < stop;
+           row = kInHalves ? row + 1 : stop) {
+        const Region rows{whole.batch, whole.row + row, whole.column,
+                          static_cast<uint32_t>(stop - row), whole.columns};
+        const Region strip = kInHalves ? HalfOf(whole, row) : rows;
+        const Region source{(first_core + tile) * F::kProducts, strip.row - whole.row, 0,
+                            strip.rows, strip.columns};
+        adder.Run(strip, parts, source, count, F::kProducts);
+      }
     }
     adder.Finish();
   }

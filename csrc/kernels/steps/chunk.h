@@ -10,6 +10,10 @@ namespace npu_inductor::gemm {
 constexpr uint32_t kLongestRow = 512;
 constexpr uint32_t kLongestColumn = 256;
 
+// The floats that an instruction takes in one repeat, and that make one block.
+constexpr uint32_t kLanes = 64;
+constexpr uint32_t kBlockFloats = 8;
+
 // A chunk is loaded and stored whole, and computed a few rows, a strip, at a time.
 //
 // UB holds areas, each with a float for every element of a strip. The first three are scratch
@@ -30,6 +34,7 @@ struct Chunk {
   Region source;  // Of `sums`.
   int64_t b_batch;
   uint32_t weight;  // Of its first product.
+  Region whole;     // What it is a chunk of.
   uint32_t strip_row = 0;
   uint32_t strip_rows = 0;
 

@@ -26,6 +26,13 @@ class Driver {
  public:
   static constexpr Side kSide = Side::kVector;
   static constexpr bool kScales = (Steps::kScales || ...);
+  static constexpr bool kReduces = (Steps::kReduces || ...);
+
+  // What its reductions need at the end of the workspace, and their last phase.
+  static int64_t PartialBytes(const Matmul& matmul) {
+    return std::max({Steps::PartialBytes(matmul)...});
+  }
+  CATLASS_DEVICE static void Combine(const Matmul& matmul) { (Steps::Combine(matmul), ...); }
 
   CATLASS_DEVICE explicit Driver(const Matmul& matmul) : matmul_(matmul) {
     for (uint32_t slot = 0; slot < 2; ++slot) {
@@ -72,11 +79,15 @@ class Driver {
   static constexpr uint32_t kMostColumns = kRowFloats > 0 ? kLongestRow : 1024;
   // A longer strip would save few barriers, and leave less of UB to the chunks.
   static constexpr uint32_t kLongestStrip = 4096;
-  static constexpr uint32_t kFloats = Arch::UB_SIZE / sizeof(float) - kRowFloats;
+  // On Atlas A2, Select overwrites the last 8 KB of UB.
+  static constexpr uint32_t kReserved = CATLASS_ARCH == 2201 && (Steps::kSelects || ...) ? 8192 : 0;
+  static constexpr uint32_t kFloats = (Arch::UB_SIZE - kReserved) / sizeof(float) - kRowFloats;
   static constexpr uint32_t kShare = kFloats / (kAreas + kStagingAreas) / 256 * 256;
   static constexpr uint32_t kStrip = kShare < kLongestStrip ? kShare : kLongestStrip;
   static constexpr uint32_t kCapacity = (kFloats - kAreas * kStrip) / kStagingAreas / 256 * 256;
   static_assert(kStrip >= kMostColumns, "UB is too small for this tree");
+  // A reduction takes the rows of a tile whole, eight at a time, and in up to eight parts.
+  static_assert(!kReduces || (kStrip >= 8 * 256 && kCapacity >= 8 * 256));
 
   CATLASS_DEVICE Chunk ChunkAt(const Task& task, const Operand& sums, const Region& source,
                                uint32_t parts, int64_t part_step, uint32_t row, uint32_t column) {
@@ -87,8 +98,8 @@ class Driver {
     const uint32_t rows = Min(height, tile.rows - row), columns = Min(width, tile.columns - column);
     const Region to{tile.batch, tile.row + row, tile.column + column, rows, columns};
     const Region from{source.batch, source.row + row, source.column + column, rows, columns};
-    return {buffers_,  matmul_, sums,  parts, part_step, kAreas,       kStrip,
-            kCapacity, kFloats, slot_, to,    from,      task.b_batch, task.weight};
+    return {buffers_, matmul_, sums, parts, part_step,    kAreas,      kStrip, kCapacity,
+            kFloats,  slot_,   to,   from,  task.b_batch, task.weight, tile};
   }
 
   CATLASS_DEVICE void LoadInputs(const Chunk& chunk) {
@@ -104,7 +115,8 @@ class Driver {
 
     AscendC::WaitFlag<HardEvent::MTE2_V>(slot_);
     AscendC::WaitFlag<HardEvent::MTE3_V>(slot_);
-    const uint32_t height = Min(kStrip / chunk.Pitch(), kMostRows);
+    const uint32_t height =
+        RoundDown<kReduces ? kBlockFloats : 1>(Min(kStrip / chunk.Pitch(), kMostRows));
     for (; chunk.strip_row < chunk.region.rows; chunk.strip_row += height) {
       chunk.strip_rows = Min(height, chunk.region.rows - chunk.strip_row);
       (Steps::Compute(chunk), ...);

@@ -72,6 +72,42 @@ struct Neg {
   }
 };
 
+struct Selecting {};
+
+// 1 where it holds, else 0. Compare takes whole repeats, for which every area has room.
+template <AscendC::CMPMODE kMode>
+struct Comparison {
+  template <class T>
+  struct Of : Selecting {
+    Scratch scratch;
+
+    CATLASS_DEVICE explicit Of(const Scratch& scratch) : scratch(scratch) {}
+    CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& x,
+                                   const Local<T>& y) const {
+      const auto bits = scratch.first.template ReinterpretCast<uint8_t>();
+      AscendC::Compare(bits, x, y, kMode, RoundUp<kLanes>(count));
+      AscendC::Duplicate(scratch.second, T{1}, count);
+      InOrder();
+      AscendC::Select(to, bits, scratch.second, T{0}, AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE,
+                      count);
+    }
+  };
+};
+
+template <class T>
+struct Where : Selecting {
+  Scratch scratch;
+
+  CATLASS_DEVICE explicit Where(const Scratch& scratch) : scratch(scratch) {}
+  CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& condition,
+                                 const Local<T>& x, const Local<T>& y) const {
+    const auto bits = scratch.first.template ReinterpretCast<uint8_t>();
+    AscendC::CompareScalar(bits, condition, T{0}, AscendC::CMPMODE::NE, RoundUp<kLanes>(count));
+    InOrder();
+    AscendC::Select(to, bits, x, y, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, count);
+  }
+};
+
 template <class T>
 struct Sigmoid {
   Scratch scratch;

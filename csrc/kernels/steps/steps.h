@@ -4,16 +4,11 @@
 // store know no batches, and fix the kind of a broadcast at compile time, so those are ours.
 #pragma once
 
-#include "catlass/epilogue/fusion/fusion.hpp"
 #include "kernels/form.h"
-#include "kernels/scalars.h"
-#include "kernels/steps/chunk.h"
 #include "kernels/steps/operations.h"
-#include "kernels/vector_copies.h"
+#include "kernels/steps/reader.h"
 
 namespace npu_inductor::gemm {
-
-namespace evg = Catlass::Epilogue::Fusion;
 
 // A step has a visitor's three stages. `Load` issues a chunk to MTE2, `Compute` a strip to the
 // vector unit, ending in a barrier, and `Store` a chunk to MTE3. What must wait for the cube core
@@ -21,38 +16,15 @@ namespace evg = Catlass::Epilogue::Fusion;
 struct Step {
   static constexpr uint32_t kRowFloats = 0;  // Where its own rows end.
   static constexpr bool kScales = false;     // Whether it applies alpha, beta and the bias.
+  static constexpr bool kSelects = false;
+  static constexpr bool kReduces = false;
 
+  static int64_t PartialBytes(const Matmul&) { return 0; }
+  CATLASS_DEVICE static void Combine(const Matmul&) {}
   CATLASS_DEVICE static void LoadSums(const Chunk&) {}
   CATLASS_DEVICE static void Load(const Chunk&) {}
   CATLASS_DEVICE static void Store(const Chunk&) {}
 };
-
-template <class Callbacks, class... Inputs>
-CATLASS_DEVICE void Visit(Callbacks callbacks, const Chunk& chunk, const Inputs&... inputs) {
-  const Catlass::MatrixCoord unread;
-  callbacks.template visit<evg::VisitStage::COMPUTE, Arch>(chunk, unread, unread, inputs...);
-}
-
-template <class To, class From>
-CATLASS_DEVICE void Convert(const Local<To>& to, const Local<From>& from, const Chunk& chunk) {
-  if constexpr (std::is_same_v<To, From>) {
-    AscendC::Muls(to, from, 1.0f, chunk.Count());
-    InOrder();
-  } else {
-    using Mode = AscendC::RoundMode;
-    constexpr Mode kMode = sizeof(To) < sizeof(From) ? Mode::CAST_RINT : Mode::CAST_NONE;
-    using Callbacks = typename evg::VisitorCast<To, From, kMode>::Callbacks;
-    Visit(Callbacks(to, chunk.Count()), chunk, from);
-  }
-}
-
-CATLASS_DEVICE float FloatWithBits(uint32_t bits) {
-  union {
-    uint32_t bits;
-    float value;
-  } word{bits};
-  return word.value;
-}
 
 // A constant among the launch's parameters, or else in the binary.
 template <uint32_t kIndex>
@@ -72,6 +44,8 @@ template <template <class> class Operation, class... Settings>
 struct Apply {
   template <uint32_t kTo, uint32_t... kFrom>
   struct On : Step {
+    static constexpr bool kSelects = std::is_base_of_v<Selecting, Operation<float>>;
+
     CATLASS_DEVICE static void Compute(const Chunk& chunk) {
       using Visitor = evg::VisitorCompute<Operation, float, decltype(Settings::Of(chunk))...>;
       typename Visitor::Params params;
@@ -91,77 +65,15 @@ struct Round : Step {
   }
 };
 
-// Reads a chunk of an operand as floats. The strides tell how it is broadcast.
-template <class T>
-class Reader {
- public:
-  CATLASS_DEVICE Reader(const Operand& operand, const Chunk& chunk, uint32_t staged)
-      : operand_(operand), chunk_(chunk), staged_(chunk.Staged<T>(staged)) {}
-
-  CATLASS_DEVICE void Load() const {
-    if (operand_.column_stride == 0) return;
-    Region region = chunk_.region;
-    if (operand_.row_stride == 0) region.rows = 1;
-    GmToUb(staged_, operand_, region);
-  }
-
-  CATLASS_DEVICE void Widen(const Local<float>& to) const {
-    if (operand_.column_stride != 0 && operand_.row_stride != 0) {
-      return Convert(to, staged_[chunk_.StripStart()], chunk_);
-    }
-    const uint32_t rows = chunk_.strip_rows, pitch = chunk_.Pitch();
-    if (operand_.column_stride != 0) {
-      RepeatRow(to, rows, pitch);
-    } else if (operand_.row_stride == 0) {
-      AscendC::Duplicate(to, FirstOf(0), chunk_.Count());
-    } else {
-      for (uint32_t row = 0; row < rows; ++row) {
-        AscendC::Duplicate(to[row * pitch], FirstOf(chunk_.strip_row + row), pitch);
-      }
-    }
-    InOrder();
-  }
-
- private:
-  // The floats that an instruction takes in one repeat, and that make one block.
-  static constexpr uint32_t kLanes = 64;
-  static constexpr uint32_t kBlockFloats = 8;
-
-  // Each repeat reads the same columns of the row, and writes them one row further down.
-  CATLASS_DEVICE void RepeatRow(const Local<float>& to, uint32_t rows, uint32_t pitch) const {
-    const AscendC::UnaryRepeatParams down(1, 1, pitch / kBlockFloats, 0);
-    for (uint32_t first = 0; first < pitch; first += kLanes) {
-      const uint64_t lanes = Min(kLanes, pitch - first);
-      if constexpr (std::is_same_v<T, float>) {
-        AscendC::Muls(to[first], staged_[first], 1.0f, lanes, rows, down);
-      } else {
-        AscendC::Cast(to[first], staged_[first], AscendC::RoundMode::CAST_NONE, lanes, rows, down);
-      }
-    }
-  }
-
-  CATLASS_DEVICE float FirstOf(uint32_t row) const {
-    const int64_t index = row * operand_.row_stride;
-    if constexpr (std::is_same_v<T, bfloat16_t>) {
-      // The scalar unit has no bfloat16, which is the upper half of a float.
-      return FloatWithBits(uint32_t{ReadForVectors(operand_.At<uint16_t>(chunk_.region), index)}
-                           << 16);
-    } else {
-      return static_cast<float>(ReadForVectors(operand_.At<T>(chunk_.region), index));
-    }
-  }
-
-  const Operand& operand_;
-  const Chunk& chunk_;
-  Local<T> staged_;
-};
-
-template <class F, uint32_t kNumber, class T, uint32_t kTo, uint32_t kStaged>
+template <class F, uint32_t kNumber, class T, uint32_t kTo, uint32_t kStaged,
+          bool kInBlocks = false>
 struct Extra : Step {
+  using Input = Reader<T, kInBlocks>;
+
   CATLASS_DEVICE static void Load(const Chunk& chunk) { Of(chunk).Load(); }
   CATLASS_DEVICE static void Compute(const Chunk& chunk) { Of(chunk).Widen(chunk.Area(kTo)); }
 
-  CATLASS_DEVICE static Reader<T> Of(const Chunk& chunk) {
+  CATLASS_DEVICE static Input Of(const Chunk& chunk) {
     return {F::template Get<Role::kInput>(chunk.matmul, kNumber), chunk, kStaged};
   }
 };
@@ -244,6 +156,26 @@ struct Output : Step {
   CATLASS_DEVICE static void Store(const Chunk& chunk) {
     const Operand& out = F::template Get<Role::kOutput>(chunk.matmul, chunk.weight + kNumber);
     UbToGm(out, chunk.region, chunk.Staged<T>(kStaged));
+  }
+};
+
+// The same, but input `kIndex`, of `I`, says where each row goes. Below 0, it goes nowhere.
+template <class F, uint32_t kNumber, class T, uint32_t kFrom, uint32_t kStaged, uint32_t kIndex,
+          class I>
+struct Scatter : Output<F, kNumber, T, kFrom, kStaged> {
+  CATLASS_DEVICE static void Store(const Chunk& chunk) {
+    const Operand& out = F::template Get<Role::kOutput>(chunk.matmul, kNumber);
+    const Operand& index = F::template Get<Role::kInput>(chunk.matmul, kIndex);
+    const Region& region = chunk.region;
+    for (uint32_t row = 0; row < region.rows; ++row) {
+      const int64_t to = index.At<I>(region).GetValue(row * index.row_stride);
+      AscendC::SetFlag<HardEvent::S_MTE3>(0);
+      AscendC::WaitFlag<HardEvent::S_MTE3>(0);
+      if (to >= out.rows) AscendC::Trap();
+      if (to < 0) continue;
+      UbToGm(out, {region.batch, to, region.column, 1, region.columns},
+             chunk.Staged<T>(kStaged)[row * chunk.Pitch()]);
+    }
   }
 };
 

@@ -80,6 +80,7 @@ constexpr Conversion kConversions[] = {
     {kFloats, SetOf(Type::kI16, Type::kI32), kRoundings, kRoundings},
     {kBrain, SetOf(Type::kI32), kRoundings, kRoundings},
     {SetOf(Type::kI32), SetOf(Type::kF32), kRoundings | kNoRounding, kRoundings},
+    {SetOf(Type::kB64), SetOf(Type::kF32), kRoundings, kRoundings},
     {SetOf(Type::kF32), SetOf(Type::kF16), kRoundings | kNoRounding, kRoundings | kNoRounding},
     {SetOf(Type::kF32), SetOf(Type::kF32, Type::kBf16), kRoundings, kRoundings},
     {SetOf(Type::kF16), kBrain, 0, kRoundings},
@@ -122,6 +123,10 @@ double RoundFor(double value, Type to, Type from, RoundMode mode) {
 
 template <class Value>
 void LoadValues(Value* __restrict to, const uint8_t* __restrict from, Type type, uint64_t count) {
+  if (type == Type::kB64) {  // Only a cast takes it.
+    for (uint64_t i = 0; i < count; ++i) to[i] = LoadAs<int64_t>(from + 8 * i);
+    return;
+  }
   WithType(type, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (std::is_same_v<Value, double> ||

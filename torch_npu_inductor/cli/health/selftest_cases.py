@@ -7,6 +7,7 @@ from catlass_templates.chips import ASCEND_950
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
 from catlass_templates.gemm.template import MatmulTemplate, named
 from catlass_templates.graph.fusion import Computation, Fusion, Input, Quantise, Store
+from catlass_templates.graph.operations import COMPARISONS, OPERATIONS
 from catlass_templates.problem import FLOAT_DTYPES, Format
 from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
@@ -39,7 +40,7 @@ def cases(chip: Chip) -> list[Case]:
     large = Problem.dense(2048, 2048, 2048)
     best = Case("first choice", large, MatmulTemplate().configs(large, chip)[0])
     scaled = *_int8_and_grouped(), *_mx(chip), *_wide()
-    found = *_on_the_cube(chip), *_schedules(), *_fused(), *scaled, *_layers(), best
+    found = *_on_the_cube(chip), *_schedules(), *_fused(), *_stores(), *scaled, *_layers(), best
     return [replace(case, config=named(case.config, case.problem)) for case in found]
 
 
@@ -122,6 +123,29 @@ def _fused() -> list[Case]:
         Case("fused, batched loads", small, MatmulConfig(32, 48, 64, 64, matrices=8)),
         Case("fused, repacked", residual, replace(_TILES, repack="a", lead=1)),
         Case("fused cast", narrowed, _TILES),
+    ]
+
+
+def _stores() -> list[Case]:
+    """Between them, these have each reduction and comparison, and each kind of store."""
+    plain, deep = Problem.dense(_M, _N, _K), Problem.dense(72, 200, 4104)
+    reductions = [name for name, operation in OPERATIONS.items() if operation.reduces]
+
+    def reducing(problem: Problem, axis: int) -> Fusion:
+        strides = Strides(0, 1 if axis == -1 else problem.n, 1)
+        stores = (Store(Node(x, (PRODUCT,), axis), DType.FLOAT32, strides) for x in reductions)
+        return Fusion((problem,), tuple(stores))
+
+    integers, gate, tree = Node("extra", value=0), Node("extra", value=1), PRODUCT
+    for number, name in enumerate(COMPARISONS):
+        holds = Node(name, (integers, Node("constant", value=number - 3.0)))
+        tree = Node("where", (holds, tree, gate)) if name == "ne" else Node("add", (tree, holds))
+    inputs = Input(DType.INT32, _ROW), Input(plain.dtype, plain.out, 8), Input(DType.INT64, _COLUMN)
+    scattered = Store(tree, plain.dtype, plain.out, index=2, rows=_M + 24)
+    return [
+        Case("reduced rows", reducing(plain, -1), _TILES),
+        Case("reduced columns, split-K", reducing(deep, -2), replace(_TILES, splits=8)),
+        Case("selected and scattered", Fusion((plain,), (scattered,), inputs), _TILES),
     ]
 
 

@@ -72,7 +72,7 @@ class Fusions:
         nodes = (
             *(matmul.node for matmul in matmuls),
             *products,
-            *(epilogue.nodes if epilogue else ()),
+            *(epilogue.all_nodes if epilogue else ()),
         )
         self.spent.update({x: stored.get(before_reshapes(x), _NEVER_STORED) for x in nodes})
         return self._take(matmuls[0].node)

@@ -1,7 +1,7 @@
 """Finds the work that one kernel could do around several matmuls of the same left operand."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +24,7 @@ from torch_npu_inductor.inductor.fusion.matmuls import (
 # Beyond this the vendor's quantiser is as good: its launch no longer counts.
 MOST_QUANTISED_ROWS = 128
 _FARTHEST_PARTNER = 3
+_FARTHEST_SIBLING = 16
 _QUANTISER = torch.ops.npu.npu_dynamic_quant.default
 
 
@@ -54,18 +55,19 @@ def find_groups(
 class _Finder:
     def __init__(self, epilogues: dict[fx.Node, Epilogue]) -> None:
         self._epilogues = epilogues
-        self._owners = {node: first for first, each in epilogues.items() for node in each.nodes}
+        self._owners = {node: first for first, each in epilogues.items() for node in each.all_nodes}
         self._claimed: set[fx.Node] = set()
 
     def groups_among(self, siblings: list[Matmul]) -> Iterator[Group]:
         left = [matmul for matmul in siblings if matmul.has_a_row_of_bias_at_most]
+        taken = set[Matmul]()
         for members in (*_pairs(left), *([matmul] for matmul in left)):
-            if all(each in left for each in members) and (group := self._with_epilogue(members)):
-                left = [matmul for matmul in left if matmul not in members]
+            if taken.isdisjoint(members) and (group := self._with_epilogue(members)):
+                taken.update(members)
                 yield group
-        bare = [matmul for matmul in left if matmul.node not in self._epilogues]
+        bare = deque(x for x in left if x not in taken and x.node not in self._epilogues)
         while bare:
-            members, bare = self._side_by_side(bare)
+            members = self._side_by_side(bare)
             quantiser = _own_quantiser(members)
             if len(members) > 1 or quantiser:
                 yield Group(members, quantiser=quantiser)
@@ -81,30 +83,34 @@ class _Finder:
         epilogue = longest_epilogue(members, is_free, in_halves=len(members) == 1)
         if epilogue is None and len(members) == 1 and not (alone or members[0].is_plain):
             epilogue = longest_epilogue(members, is_free)
-        if epilogue is None or not self._gather(members, list(epilogue.extras), epilogue.last):
+        if epilogue is None or not self._gather(
+            members, list(epilogue.extras), epilogue.all_nodes[-1]
+        ):
             return None
-        self._claimed.update(epilogue.nodes)
+        self._claimed.update(epilogue.all_nodes)
         return Group(members, epilogue, _own_quantiser(members))
 
-    def _side_by_side(self, siblings: list[Matmul]) -> tuple[list[Matmul], list[Matmul]]:
-        """The first with as many as can join it, and the others."""
-        members, others = siblings[:1], list[Matmul]()
+    def _side_by_side(self, siblings: deque[Matmul]) -> list[Matmul]:
+        """Takes the first of them, with as many as can join it."""
+        members, others = [siblings.popleft()], list[Matmul]()
         # The first's scale, and what a kernel needs for the tokens' scales.
         operands = 3 * (not members[0].is_plain)
         most = 1 if Role.GROUP_LIST in members[0].call.extras else MOST_WEIGHTS
-        for matmul in siblings[1:]:
+        while siblings and len(others) < _FARTHEST_SIBLING:
+            matmul = siblings.popleft()
             more = operands + len(matmul.own_operands) + 1
             has_room = len(members) < most and more <= MOST_OPERANDS
             if has_room and self._gather([members[0], matmul], [], matmul.node):
                 members, operands = [*members, matmul], more
             else:
                 others.append(matmul)
-        return members, others
+        siblings.extendleft(reversed(others))
+        return members
 
     def _gather(self, members: list[Matmul], extras: list[fx.Node], last: fx.Node) -> bool:
         first, *others = members
         inputs = [*extras, *(operand for matmul in others for operand in matmul.own_operands)]
-        return order.is_quiet(first.node, last) and order.put_before(
+        return first.is_quiet_until(last) and order.put_before(
             first.node, inputs, lambda node: node not in self._claimed and node not in self._owners
         )
 
@@ -136,5 +142,5 @@ def _own_quantiser(members: list[Matmul]) -> fx.Node | None:
     keeps_rows = are_same(rows.shape[-1:], call.a.value.meta["val"].shape[-1:])
     users = {user for item in quantiser.users for user in users_past_reshapes(item)}
     is_own = users == {matmul.node for matmul in members}
-    is_quiet = order.is_quiet(quantiser, members[0].node)
+    is_quiet = members[0].is_quiet_until(quantiser)
     return quantiser if is_usual and keeps_rows and is_own and is_quiet else None

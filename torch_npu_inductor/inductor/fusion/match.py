@@ -4,9 +4,10 @@ Inductor's scheduler cannot: torch_npu leaves GELU undecomposed, and fuses only 
 """
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,6 +21,7 @@ from catlass_templates.epilogue_tree import (
     product,
     walk,
 )
+from catlass_templates.graph.operations import COMPARISONS
 from torch_npu_inductor.compat.inductor import lowering
 from torch_npu_inductor.inductor.as_eager import casts
 from torch_npu_inductor.inductor.fusion import order, translate
@@ -33,9 +35,17 @@ from torch_npu_inductor.inductor.fusion.matmuls import (
     is_recomputed,
     users_past_reshapes,
 )
+from torch_npu_inductor.inductor.fusion.reductions import Reduction, reductions_of
 from torch_npu_inductor.ops.operands import dtype_name
 
 _SWIGLU = torch.ops.npu.npu_swiglu.default
+
+
+class Axes(NamedTuple):
+    """An extra's length along each axis of the product. Its rows may each serve a block."""
+
+    lengths: tuple[Any, ...]
+    in_blocks: bool = False
 
 
 @dataclass
@@ -43,33 +53,54 @@ class Epilogue:
     """`nodes` follow the matmuls in graph order. Each with a tree has a value of the same `shape`.
 
     Only the last has users beyond them, but the graph may return others too, as it does those that
-    it saves for the backward pass. Each extra comes with a flag for each axis of the shape: whether
-    it runs along that axis.
+    it saves for the backward pass. `reductions` are of the last, which is stored only if something
+    else reads it.
     """
 
     matmuls: Sequence[Matmul]
     shape: tuple[Any, ...]
     trees: dict[fx.Node, Node]
     nodes: list[fx.Node] = field(default_factory=list)
-    extras: dict[fx.Node, tuple[bool, ...]] = field(default_factory=dict)
+    extras: dict[fx.Node, Axes] = field(default_factory=dict)
+    reductions: Sequence[Reduction] = ()
 
     @property
     def last(self) -> fx.Node:
-        return self.nodes[-1]
+        return self.nodes[-1] if self.nodes else self.matmuls[0].product
+
+    @property
+    def all_nodes(self) -> list[fx.Node]:
+        return sorted({*self.nodes, *(node for each in self.reductions for node in each.nodes)})
+
+    @property
+    def readers(self) -> list[fx.Node]:
+        """What reads the last value beyond the kernel."""
+        inner = {*self.all_nodes}
+        passed = {x for each in self.reductions for x in each.nodes[:-1]}
+        return [user for x in (self.last, *passed) for user in x.users if user not in inner]
 
     @property
     def outputs(self) -> list[fx.Node]:
         """The values that are stored, starting with the last. None is a view of another."""
         returned = (node for node in self.trees if any(user.op == "output" for user in node.users))
-        return list(dict.fromkeys(map(before_reshapes, (self.last, *returned))))
+        last = [self.last] * (not self.reductions or bool(self.readers))
+        reduced = (each.nodes[-1] for each in self.reductions)
+        return list(dict.fromkeys(map(before_reshapes, (*last, *reduced, *returned))))
 
     @property
     def names(self) -> tuple[str, ...]:
         """The fused operations, as the user wrote them."""
         valued = (node for node in self.nodes if node in self.trees and not _is_reshape(node))
-        return translate.names_of([x for x in valued if self.trees[x].args or translate.is_cast(x)])
+        steps = [x for x in valued if self.trees[x].args or translate.is_cast(x)]
+        while self.reductions and not self.readers and steps and self.trees[steps[-1]].is_product:
+            steps.pop()  # A cast to float32, in which they reduce anyway.
+        return *translate.names_of(steps), *(each.name for each in self.reductions)
 
     def root_of(self, output: fx.Node) -> Node:
+        for name, axis, nodes in self.reductions:
+            if output is nodes[-1]:
+                value = _as_read(self.trees[self.last], self.last.meta["val"].dtype)
+                return Node(name, (value,), axis)
         root = self.trees[output]
         is_the_store = root.op == "cast" and root.value == dtype_name(output.meta["val"].dtype)
         return root.args[0] if is_the_store else root
@@ -77,13 +108,16 @@ class Epilogue:
     def extended(self, node: fx.Node) -> "Epilogue | None":
         """This epilogue with `node`, one of its users, or None if no kernel could do that."""
         value: Any = node.meta.get("val")
-        if node.op != "call_function" or not self._is_float_on_device(value) or is_recomputed(node):
+        is_valued = self._is_float_on_device(value) or _is_comparison(node)
+        if node.op != "call_function" or not is_valued or is_recomputed(node):
             return None
         nodes = [*self.nodes, node]
         grown = replace(self, nodes=nodes, trees=dict(self.trees), extras=dict(self.extras))
         inner = [each for each in node.all_input_nodes if each in self.trees]
         if _is_reshape(node):
             tree = self.trees[inner[0]] if are_same(value.shape[-1:], self.shape[-1:]) else None
+        elif _is_comparison(node) and not self._compares_exactly(node):
+            tree = None
         elif all(are_same(each.meta["val"].shape, value.shape) for each in inner):
             tree = translate.tree_of(node, lambda argument: grown._operand(argument, node))
         else:
@@ -104,7 +138,35 @@ class Epilogue:
             all(user in self.trees or user.op == "output" for user in users)
             and len(read) == products
             and len(self.outputs) <= MOST_OUTPUTS
+            and all(output.meta["val"].dtype in FLOATS for output in self.outputs)
         )
+
+    def with_reductions(self, is_free: Callable[[fx.Node], bool]) -> "Epilogue | None":
+        """None if there are none, or if a Triton kernel reads the last value anyway."""
+        found = [
+            each
+            for each in reductions_of(self.last, self.shape)
+            if all(is_free(x) and not is_recomputed(x) for x in each.nodes)
+        ]
+        grown = replace(self, reductions=found)
+        passed = {
+            x for each in found for x in each.nodes[:-1] if before_reshapes(x) is not self.last
+        }
+        is_closed = {user for x in passed for user in x.users} <= {*grown.all_nodes}
+        is_read_anyway = any(
+            feeds_only_kernels(x) if _is_reshape(x) else _fuses_with_producer(x)
+            for x in grown.readers
+        )
+        operations = sum(bool(step.args) for step in walk(map(grown.root_of, grown.outputs)))
+        has_room = len(grown.outputs) <= MOST_OUTPUTS and operations <= MOST_OPERATIONS
+        return grown if found and is_closed and has_room and not is_read_anyway else None
+
+    def _compares_exactly(self, node: fx.Node) -> bool:
+        """torch rounds a number to the tensor's dtype first."""
+        dtype = node.all_input_nodes[0].meta["val"].dtype
+        numbers = (x for x in node.args if isinstance(x, int | float))
+        is_alike = all(x.meta["val"].dtype == dtype for x in node.all_input_nodes)
+        return is_alike and all(translate.rounded(x, dtype) == x for x in numbers)
 
     def _is_float_on_device(self, value: Any) -> bool:
         is_tensor = isinstance(value, torch.Tensor)
@@ -115,12 +177,18 @@ class Epilogue:
             return Node("constant", value=float(argument))
         if not isinstance(argument, fx.Node):
             return None
+        if (number := translate.number_of(argument)) is not None:
+            return Node("constant", value=number)
         if argument in self.trees:
             return _as_read(self.trees[argument], argument.meta["val"].dtype)
         if not self._is_float_on_device(argument.meta.get("val")):
             return None
         axes = _axes_of(argument.meta["val"], user.meta["val"].shape, self.shape)
-        if axes is None or self.extras.get(argument, axes) != axes or _is_never_stored(argument):
+        if (
+            axes is None
+            or str(self.extras.get(argument, axes)) != str(axes)
+            or _is_never_stored(argument)
+        ):
             return None
         self.extras[argument] = axes
         return Node("extra", value=list(self.extras).index(argument))
@@ -132,11 +200,11 @@ def find_epilogues(matmuls: Sequence[Matmul]) -> dict[fx.Node, Epilogue]:
     claimed: set[fx.Node] = set()
     for matmul in matmuls:
         epilogue = matmul.is_plain and longest_epilogue([matmul], lambda x: x not in claimed)
-        if epilogue and order.is_quiet(matmul.node, epilogue.last):
+        if epilogue and matmul.is_quiet_until(epilogue.all_nodes[-1]):
             anchor = max(epilogue.extras, default=matmul.node)
-            order.put_after(anchor, [matmul.node, *epilogue.nodes])
+            order.put_after(anchor, [matmul.node, *epilogue.all_nodes])
             found[matmul.node] = epilogue
-            claimed.update(epilogue.nodes)
+            claimed.update(epilogue.all_nodes)
     return found
 
 
@@ -153,6 +221,7 @@ def longest_epilogue(
     if epilogue is None or not all(map(is_free, epilogue.nodes)):
         return None
     best = epilogue if epilogue.is_closed(products) else None
+    bare = epilogue if products == 1 else None
     # Nodes compare by their place in the graph.
     waiting = sorted({user for node in epilogue.trees for user in node.users})
     while waiting:
@@ -167,6 +236,12 @@ def longest_epilogue(
             heapq.heappush(waiting, user)
         if epilogue.is_closed(products):
             best = epilogue
+    if (
+        matmuls[0].is_plain
+        and (last := best or bare)
+        and (reducing := last.with_reductions(is_free))
+    ):
+        return reducing
     if best is None or (feeds_only_kernels(best.last) and best.last.target is not _SWIGLU):
         return None  # A Triton kernel must run after the matmul anyway, and does this for free.
     keeps_dtype = best.last.meta["val"].dtype == matmuls[0].product.meta["val"].dtype
@@ -187,18 +262,22 @@ def _start(matmuls: Sequence[Matmul], in_halves: bool) -> Epilogue | None:
 
 def _as_read(tree: Node, dtype: torch.dtype) -> Node:
     """The value as the next operation gets it."""
-    is_rounded = tree.is_product or tree.op == "cast"
+    is_rounded = tree.is_product or tree.op in ("cast", *COMPARISONS)
     if is_rounded or not casts.rounds_each_step(dtype):
         return tree
     return Node("cast", (tree,), dtype_name(dtype))
+
+
+def _is_comparison(node: fx.Node) -> bool:
+    return translate.operation_of(node) in COMPARISONS
 
 
 def _is_reshape(node: fx.Node) -> bool:
     return node.target in RESHAPES
 
 
-def _axes_of(extra: torch.Tensor, shape: Any, product_shape: Any) -> tuple[bool, ...] | None:
-    """Along which of the product's axes `extra` runs, when it is broadcast to `shape`.
+def _axes_of(extra: torch.Tensor, shape: Any, product_shape: Any) -> Axes | None:
+    """How `extra` runs along the product's axes, when it is broadcast to `shape`.
 
     `shape` is the product's, with its leading axes regrouped. None if strides cannot say it.
     """
@@ -208,11 +287,15 @@ def _axes_of(extra: torch.Tensor, shape: Any, product_shape: Any) -> tuple[bool,
         groups = [slice(0, -2), slice(-2, -1), slice(-1, None)]
     else:
         groups = [slice(0, -1)] * (len(product_shape) - 1) + [slice(-1, None)]
-    if any(any(runs[axes]) and not are_same(sizes[axes], shape[axes]) for axes in groups):
-        return None
     if runs[-1] and not statically_known_true(extra.stride(-1) <= 1):
         return None  # It would be read transposed.
-    return tuple(any(runs[axes]) for axes in groups)
+    # As a gate has one row for each sequence of a batch.
+    leading = runs[:-1].index(False) if False in runs[:-1] else len(runs) - 1
+    is_gate = len(product_shape) == 2 and not any(runs[leading:-1])
+    in_blocks = any(any(runs[axes]) and not are_same(sizes[axes], shape[axes]) for axes in groups)
+    if in_blocks and not (is_gate and are_same(sizes[:leading], shape[:leading])):
+        return None
+    return Axes(tuple(math.prod(sizes[axes]) for axes in groups), in_blocks)
 
 
 def _fuses_with_producer(node: fx.Node) -> bool:

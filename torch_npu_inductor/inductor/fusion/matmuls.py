@@ -1,6 +1,5 @@
 """The matmuls of a post-grad FX graph, as far as fusion must know them before they are lowered."""
 
-import itertools
 import operator
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,15 +26,18 @@ _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUT
 class Matmul:
     """`product` is `node`, or the one item of the list that it returns.
 
-    The `value` of each operand of `call` is its node. `writes_before` counts, for each node of the
-    graph, the nodes up to it that may write to a tensor.
+    The `value` of each operand of `call` is its node. `stretches` are the graph's, as `order`
+    numbers them.
     """
 
     node: fx.Node
     product: fx.Node
     operator: Operator
     call: Call
-    writes_before: Mapping[fx.Node, int]
+    stretches: Mapping[fx.Node, int]
+
+    def is_quiet_until(self, other: fx.Node) -> bool:
+        return self.stretches[self.node] == self.stretches[other]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -60,7 +62,7 @@ class Matmul:
         call = self.call
         shared = call.a, *(call.extras.get(role) for role in SHARED_ROLES)
         kind = call.b.dtype, call.b.rank, call.batch, call.lists_sizes, call.folds_rows
-        origins = (x and _origin(x.value, self.writes_before) for x in shared)
+        origins = (x and _origin(x.value, self.stretches) for x in shared)
         return *origins, *kind, self.product.meta["val"].dtype
 
     @property
@@ -77,8 +79,7 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
     would fuse it differently.
     """
     known = {target: each for each in operators().values() for target in each.targets}
-    counts = itertools.accumulate(map(order.may_write, graph.nodes), initial=0)
-    writes_before = dict(zip(graph.nodes, counts, strict=False))
+    stretches = order.stretches(graph)
     for node in graph.nodes:
         if node.op != "call_function" or node.target not in known or is_recomputed(node):
             continue
@@ -91,7 +92,7 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
         is_whole = product is node or (len(node.users) == 1 and item_of(product) == 0)
         is_along_k = Role.GROUP_LIST in call.extras and call.b.rank == 2
         if is_whole and value.dtype in FLOATS and not is_along_k and not call.why_no_problem():
-            yield Matmul(node, product, call.variant or found, call, writes_before)
+            yield Matmul(node, product, call.variant or found, call, stretches)
 
 
 def is_recomputed(node: fx.Node) -> bool:
@@ -128,18 +129,18 @@ def _operand(node: fx.Node) -> Any:
     return Operand(shape, (), value.dtype, value.device, value=node)
 
 
-def _origin(node: fx.Node, writes_before: Mapping[fx.Node, int]) -> Hashable:
+def _origin(node: fx.Node, stretches: Mapping[fx.Node, int]) -> Hashable:
     """Each linear layer has its own view of its input, and under autocast its own cast.
 
     A cast is a copy, and a reshape may be one. Two copies differ if a write came between them.
     """
     source, copied_after = node, set()
     while source.target in RESHAPES:
-        copied_after.add(writes_before[source])
+        copied_after.add(stretches[source])
         source = source.all_input_nodes[0]
     origin: Hashable = source
     if translate.is_cast(source):
-        copied_after.add(writes_before[source])
-        origin = _origin(source.all_input_nodes[0], writes_before)
+        copied_after.add(stretches[source])
+        origin = _origin(source.all_input_nodes[0], stretches)
     value = node.meta["val"]
     return origin, frozenset(copied_after), str(value.shape), value.dtype

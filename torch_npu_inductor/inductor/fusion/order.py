@@ -8,16 +8,19 @@ from torch import fx
 from torch_npu_inductor.compat.inductor import HigherOrderOperator
 from torch_npu_inductor.inductor.fusion import translate
 
+_MOST_MOVED = 64
 
-def is_quiet(first: fx.Node, last: fx.Node) -> bool:
-    """Whether nothing after `first`, up to `last`, writes to a tensor or runs on another stream."""
-    node = first
-    while node is not last:
-        node = node.next
-        streams = {each.meta.get("custom", {}).get("stream") for each in (node, first)}
-        if may_write(node) or len(streams) > 1:
-            return False
-    return True
+
+def stretches(graph: fx.Graph) -> dict[fx.Node, int]:
+    """Numbers the runs of nodes within which nothing writes to a tensor or changes the stream.
+
+    Fusion moves nodes only within their runs, so the numbers stay true.
+    """
+    numbers, number, stream = {}, 0, None
+    for node in graph.nodes:
+        before, stream = stream, node.meta.get("custom", {}).get("stream")
+        numbers[node] = number = number + (may_write(node) or stream != before)
+    return numbers
 
 
 def may_write(node: fx.Node) -> bool:
@@ -40,7 +43,7 @@ def put_before(
         node = waiting.pop()
         if node < anchor or node in late:
             continue
-        if node is anchor or not (_is_light(node) and may_move(node)):
+        if node is anchor or len(late) == _MOST_MOVED or not (_is_light(node) and may_move(node)):
             return False
         late.add(node)
         waiting += node.all_input_nodes

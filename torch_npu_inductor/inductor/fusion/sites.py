@@ -10,8 +10,8 @@ from catlass_templates.epilogue_tree import Node
 from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
 from catlass_templates.problem import Role
 from torch_npu_inductor.compat.inductor import V, convert_shape_to_inductor, ir, lowering
-from torch_npu_inductor.inductor import hints
-from torch_npu_inductor.inductor.fusion.match import Epilogue
+from torch_npu_inductor.inductor import hints, in_place
+from torch_npu_inductor.inductor.fusion.match import Axes, Epilogue
 from torch_npu_inductor.inductor.fusion.matmuls import SHARED_ROLES, Matmul
 from torch_npu_inductor.inductor.site import Site
 from torch_npu_inductor.ops import Operand, operator_for
@@ -39,23 +39,44 @@ def together(sites: Sequence[Site], epilogue: Epilogue | None, unquantised: Any 
         rows = hints.in_memory(lowering.view(unquantised, first.call.a.value.get_size()))
         operands[0][Role.A], prologue = rows, Quantise(rows.element, strides_of(rows))
     fusion, layouts = Fusion.side_by_side(matmuls, prologue), [site.layout for site in sites]
+    into = None
     if epilogue:
         size = [*first.layout.size[:-1], *convert_shape_to_inductor(epilogue.shape[-1:])]
-        dtypes = (node.meta["val"].dtype for node in epilogue.outputs)
-        layouts = [ir.FixedLayout(first.layout.device, dtype, size) for dtype in dtypes]
-        stores = tuple(map(_store, map(epilogue.root_of, epilogue.outputs), layouts, repeat(first)))
-        inputs = [_extra(node, axes, size) for node, axes in epilogue.extras.items()]
-        described = tuple(Input(x.element, broadcast_strides_of(x)) for x in inputs)
+        roots = list(map(epilogue.root_of, epilogue.outputs))
+        layouts = [
+            ir.FixedLayout(first.layout.device, x.meta["val"].dtype, _reduced(size, root.axis))
+            for x, root in zip(epilogue.outputs, roots, strict=True)
+        ]
+        stores = tuple(map(_store, roots, layouts, repeat(first)))
+        inputs = [_extra(node, axes) for node, axes in epilogue.extras.items()]
+        described = tuple(map(_input, inputs, epilogue.extras.values()))
         fusion = Fusion(matmuls, stores, described, prologue)
+        if len(stores) == len(sites) == 1 and first.problem.is_plain and not roots[0].axis:
+            node = epilogue.matmuls[0].node
+            into = in_place.target_of(
+                epilogue.last, [node, *epilogue.nodes], node.args[-2:], layouts[0]
+            )
     in_order = fusion.in_order(operands, inputs)
-    return Site(fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:])
+    return Site(
+        fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:], into=into
+    )
+
+
+def _reduced(size: Sequence[Any], axis: int | None) -> list[Any]:
+    return [1 if place == axis else x for place, x in enumerate(size, -len(size))]
 
 
 def _store(node: Node, layout: ir.Layout, site: Site) -> Store:
     out = hints.of_layout(layout)
+    if node.axis:
+        return Store(node, out.element, strides_of(out))
     return Store(node, out.element, operator_for(site.problem).problem(site.call, out).out)
 
 
-def _extra(node: fx.Node, axes: tuple[bool, ...], size: Sequence[Any]) -> Operand:
-    shape = [length if runs else 1 for length, runs in zip(size, axes, strict=True)]
-    return hints.in_memory(lowering.view(V.graph.env[node], shape))
+def _extra(node: fx.Node, axes: Axes) -> Operand:
+    lengths = convert_shape_to_inductor(axes.lengths)
+    return hints.in_memory(lowering.view(V.graph.env[node], lengths))
+
+
+def _input(extra: Operand, axes: Axes) -> Input:
+    return Input(extra.element, broadcast_strides_of(extra), extra.shape[-2] * axes.in_blocks)

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from catlass_templates.epilogue_tree import Node
 from catlass_templates.graph.operations import OPERATIONS
+from torch_npu_inductor.compat.inductor import no_dispatch_modes
 from torch_npu_inductor.ops.operands import dtype_name
 
 aten = torch.ops.aten
@@ -16,12 +17,28 @@ _ONE = Node("constant", value=1.0)
 _BY_CALL: dict[object, str] = {
     (f"aten::{aten_name}", operation.keywords): name
     for name, operation in OPERATIONS.items()
+    if not operation.reduces
     for aten_name in operation.aten or [name]
 }
 
 
 def is_cast(node: fx.Node) -> bool:
     return node.target is torch.ops.prims.convert_element_type.default
+
+
+def number_of(node: fx.Node) -> float | None:
+    """Its value, if it is a number made a tensor, as `where` gets them."""
+    is_full = node.target is aten.full.default and node.args[0] == []
+    if not is_full and node.target is not aten.scalar_tensor.default:
+        return None
+    number, dtype = node.args[is_full], node.meta["val"].dtype
+    is_real = isinstance(number, int | float) and dtype.is_floating_point
+    return rounded(cast(float, number), dtype) if is_real else None
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with no_dispatch_modes():
+        return torch.tensor(number, dtype=torch.float64).to(dtype).item()
 
 
 def operation_of(node: fx.Node) -> str | None:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 import msgspec
 
 from catlass_templates import DType, Problem
+from catlass_templates.graph.fusion import Computation
 
 # A compiled matmul is "implicit" without max-autotune, in a checkpoint, or after our rewrite.
 WayIn = Literal["compiled", "implicit", "eager"]
@@ -28,8 +29,12 @@ class Coverage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             self.layouts and other.layouts,
         )
 
-    def includes(self, problem: Problem, way_in: WayIn) -> bool:
-        return kind_of(problem) in self.operators and way_in in self.ways_in
+    def includes(self, problem: Computation, way_in: WayIn) -> bool:
+        return (
+            isinstance(problem, Problem)
+            and kind_of(problem) in self.operators
+            and way_in in self.ways_in
+        )
 
 
 def kind_of(problem: Problem) -> str:

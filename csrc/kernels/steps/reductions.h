@@ -1,0 +1,196 @@
+// Roots that reduce a value along its rows or its columns.
+//
+// The schedules hand them the halves of tiles. Each half leaves one partial result for each of its
+// rows or columns at the end of the workspace. The last phase reduces those in the same way, in
+// their order, so results repeat bit for bit.
+#pragma once
+
+#include "kernels/steps/driver.h"
+
+namespace npu_inductor::gemm {
+
+template <bool kLargest, class... Arguments>
+CATLASS_DEVICE void MaxOrAdd(const Arguments&... arguments) {
+  if constexpr (kLargest) {
+    AscendC::Max(arguments...);
+  } else {
+    AscendC::Add(arguments...);
+  }
+  InOrder();
+}
+
+// An axis of some rows of a chunk. `Fold` overwrites the first scratch area, and gives `Length()`
+// results. The padding of a row has no part in them.
+struct AlongRows {
+  const Chunk& chunk;
+  uint32_t rows;
+
+  CATLASS_DEVICE uint32_t Length() const { return rows; }
+
+  template <bool kLargest>
+  CATLASS_DEVICE void Fold(const Local<float>& to, const Local<float>& x) const {
+    const Local<float> lanes = chunk.Area(0);
+    const uint32_t columns = chunk.region.columns;
+    const uint8_t step = chunk.Pitch() / kBlockFloats,
+                  own = Min(kLanes, chunk.Pitch()) / kBlockFloats;
+    const auto count = static_cast<int32_t>(Min(kLanes, columns));
+    AscendC::Muls(lanes, x, 1.0f, uint64_t(count), rows,
+                  AscendC::UnaryRepeatParams(1, 1, own, step));
+    InOrder();
+    for (uint32_t first = kLanes; first < columns; first += kLanes) {
+      MaxOrAdd<kLargest>(lanes, lanes, x[first], uint64_t{Min(kLanes, columns - first)},
+                         static_cast<uint8_t>(rows),
+                         AscendC::BinaryRepeatParams(1, 1, 1, own, own, step));
+    }
+    if constexpr (kLargest) {
+      AscendC::WholeReduceMax(to, lanes, count, rows, 1, 1, own,
+                              AscendC::ReduceOrder::ORDER_ONLY_VALUE);
+    } else {
+      AscendC::WholeReduceSum(to, lanes, count, rows, 1, 1, own);
+    }
+    InOrder();
+  }
+};
+
+struct AlongColumns {
+  const Chunk& chunk;
+  uint32_t rows;
+
+  CATLASS_DEVICE uint32_t Length() const { return chunk.Pitch(); }
+
+  template <bool kLargest>
+  CATLASS_DEVICE void Fold(const Local<float>& to, const Local<float>& x) const {
+    const Local<float> left = chunk.Area(0);
+    AscendC::Muls(left, x, 1.0f, rows * Length());
+    InOrder();
+    for (uint32_t count = rows; count > 1; count -= count / 2) {
+      MaxOrAdd<kLargest>(left, left, left[(count - count / 2) * Length()], count / 2 * Length());
+    }
+    AscendC::Muls(to, left, 1.0f, Length());
+    InOrder();
+  }
+};
+
+// A kind of reduction. Reducing its results again gives that of all their elements.
+template <bool kLargest>
+struct Folding {
+  template <class Axis>
+  CATLASS_DEVICE static void Reduce(const Axis& axis, const Local<float>& to,
+                                    const Local<float>& x) {
+    axis.template Fold<kLargest>(to, x);
+  }
+};
+using Total = Folding<false>;
+using Largest = Folding<true>;
+
+// Reduces all the rows that a Driver is given at once, and leaves them staged as `T`. The first row
+// of area `kOwn` holds the result so far.
+template <class Kind, class T, uint32_t kFrom, uint32_t kOwn, uint32_t kStaged>
+struct Down : Step {
+  CATLASS_DEVICE static void Compute(const Chunk& chunk) {
+    const Local<float> own = chunk.Area(kOwn);
+    const bool is_first = chunk.region.row + chunk.strip_row == chunk.whole.row;
+    Kind::Reduce(AlongColumns{chunk, chunk.strip_rows}, own[is_first ? 0 : chunk.Pitch()],
+                 chunk.Area(kFrom));
+    if (!is_first) Kind::Reduce(AlongColumns{chunk, 2}, own, own);
+    if (!IsLast(chunk) || chunk.strip_row + chunk.strip_rows < chunk.region.rows) return;
+    Chunk row = chunk;
+    row.strip_rows = 1;
+    Convert(chunk.Staged<T>(kStaged), own, row);
+  }
+
+  CATLASS_DEVICE static void StoreIn(const Chunk& chunk, const Operand& to, int64_t row) {
+    const Region& region = chunk.region;
+    if (IsLast(chunk))
+      UbToGm(to, {region.batch, row, region.column, 1, region.columns}, chunk.Staged<T>(kStaged));
+  }
+
+  CATLASS_DEVICE static bool IsLast(const Chunk& chunk) {
+    return chunk.region.row + chunk.region.rows == chunk.whole.row + chunk.whole.rows;
+  }
+};
+
+// What the reductions into output `kNumber` share. So many of the tree's reductions, up to this
+// one, leave a result for each row, and so many for each column.
+template <class F, uint32_t kNumber, class T, class Kind, bool kPerRow, uint32_t kOfRows,
+          uint32_t kOfColumns>
+struct Reduction : Step {
+  static constexpr bool kReduces = true;
+
+  CATLASS_HOST_DEVICE static int64_t PartialBytes(const Matmul& matmul) {
+    return kOfRows * Bytes(Shape(matmul, true)) + kOfColumns * Bytes(Shape(matmul, false));
+  }
+
+  CATLASS_DEVICE static void Combine(const Matmul& matmul) {
+    const Operand partials = Partials(matmul);
+    const int64_t even = CeilDiv(partials.batches * partials.columns, CoresOfOwnSide());
+    const auto width = static_cast<uint32_t>(Min(RoundUp<kLanes>(even), int64_t{256}));
+    const TileScheduler pieces(partials, {static_cast<uint32_t>(partials.rows), width});
+    Driver<5, 4, Sum<float, 0, 3, 0>, Result> driver(matmul);
+    for (int64_t i = AscendC::GetBlockIdx(); i < pieces.Count(); i += CoresOfOwnSide()) {
+      driver.Run(pieces.Tile(i), partials, pieces.Tile(i), 1, 0);
+    }
+    driver.Finish();
+  }
+
+ protected:
+  // A row for each column of tiles, or for each half of a row of tiles.
+  CATLASS_DEVICE static Operand Partials(const Matmul& matmul) {
+    Operand partials = Shape(matmul, kPerRow);
+    partials.data = matmul.workspace + (matmul.workspace_bytes - PartialBytes(matmul));
+    return partials;
+  }
+
+ private:
+  struct Result : Down<Kind, T, 3, 4, 2> {
+    CATLASS_DEVICE static void Store(const Chunk& chunk) {
+      Operand out = F::template Get<Role::kOutput>(chunk.matmul, kNumber);
+      out.column_stride = 1;
+      Result::StoreIn(chunk, out, 0);
+    }
+  };
+
+  CATLASS_HOST_DEVICE static Operand Shape(const Matmul& matmul, bool per_row) {
+    const Operand& out = matmul.out;
+    const int64_t m = Tiling::Of(matmul).m, n = Tiling::Of(matmul).n;
+    const int64_t pieces =
+        per_row ? CeilDiv(out.columns, n) : 2 * CeilDiv(out.rows, m) - (out.rows % m == 1);
+    const int64_t length = per_row ? out.rows : out.columns;
+    return Operand::Dense<float>(nullptr, out.batches, pieces, length, RoundUp<kFractal>(length));
+  }
+
+  CATLASS_HOST_DEVICE static int64_t Bytes(const Operand& x) {
+    return x.batches * x.batch_stride * x.element_bytes;
+  }
+};
+
+template <class F, uint32_t kNumber, class T, uint32_t kFrom, uint32_t kStaged, class Kind,
+          uint32_t... kCounts>
+struct ReduceRows : Reduction<F, kNumber, T, Kind, true, kCounts...> {
+  CATLASS_DEVICE static void Compute(const Chunk& chunk) {
+    Kind::Reduce(AlongRows{chunk, chunk.strip_rows}, chunk.Staged<float>(kStaged)[chunk.strip_row],
+                 chunk.Area(kFrom));
+  }
+
+  CATLASS_DEVICE static void Store(const Chunk& chunk) {
+    const Region& region = chunk.region;
+    const int64_t piece = region.column / Tiling::Of(chunk.matmul).n;
+    UbToGm(ReduceRows::Partials(chunk.matmul), {region.batch, piece, region.row, 1, region.rows},
+           chunk.Staged<float>(kStaged));
+  }
+};
+
+template <class F, uint32_t kNumber, class T, uint32_t kFrom, uint32_t kStaged, uint32_t kOwn,
+          class Kind, uint32_t... kCounts>
+struct ReduceColumns : Reduction<F, kNumber, T, Kind, false, kCounts...> {
+  using Partial = Down<Kind, float, kFrom, kOwn, kStaged>;
+
+  CATLASS_DEVICE static void Compute(const Chunk& chunk) { Partial::Compute(chunk); }
+
+  CATLASS_DEVICE static void Store(const Chunk& chunk) {
+    const int64_t row = chunk.whole.row, m = Tiling::Of(chunk.matmul).m;
+    Partial::StoreIn(chunk, ReduceColumns::Partials(chunk.matmul), row / m * 2 + (row % m != 0));
+  }
+};
+
+}  // namespace npu_inductor::gemm

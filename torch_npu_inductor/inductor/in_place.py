@@ -1,0 +1,29 @@
+"""Lets a kernel store straight into the graph's input that its result would be copied to."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_npu_inductor.compat.inductor import V, ir
+
+
+def target_of(
+    result: fx.Node, readers: Collection[fx.Node], operands: Collection[fx.Node], layout: ir.Layout
+) -> Any | None:
+    """That input, lowered, if only the kernel's `readers` read it, and not as `operands`."""
+    copy, *others = result.users or [result]
+    if others or copy.target is not torch.ops.aten.copy_.default or copy.args[1] is not result:
+        return None
+    target = copy.all_input_nodes[0]
+    if target.op != "placeholder" or target in operands or {*target.users} - {copy, *readers}:
+        return None
+    lowered = V.graph.env[target]
+    given = lowered.maybe_get_layout()
+    if not given or (given.device, given.dtype) != (layout.device, layout.dtype):
+        return None
+    equal = V.graph.sizevars.statically_known_list_equals
+    return (
+        lowered if equal(given.size, layout.size) and equal(given.stride, layout.stride) else None
+    )
