@@ -48,4 +48,5 @@ OPERATIONS = {
     "where": Operation(3, "Where, Scratch", 4),
     "sum": Operation(1, "Total", 4, reduces=True),
     "amax": Operation(1, "Largest", 4, reduces=True),
+    "logsumexp": Operation(1, "LogSumExp", 12, reduces=True),
 }

@@ -28,6 +28,13 @@ def accumulated_in_float32(a, b, c):
 
 
 FUSED = [
+    pytest.param(lambda a, b, _: torch.logsumexp(a @ b, -1), ("logsumexp",), id="logsumexp"),
+    pytest.param(
+        lambda a, b, _: (a @ b / 2).float().logsumexp(0, True),
+        ("div", "cast", "logsumexp"),
+        id="of columns",
+        marks=slow,
+    ),
     pytest.param(lambda a, b, _: (a @ b).relu().amax(-1), ("relu", "amax"), id="rows", marks=slow),
     pytest.param(
         lambda a, b, _: (y := a @ b, y.view(2, -1, N).sum((0, 1))), ("sum",), id="columns"

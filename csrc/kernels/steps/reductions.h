@@ -50,6 +50,20 @@ struct AlongRows {
     }
     InOrder();
   }
+
+  // `to` is `x` less its row's result.
+  CATLASS_DEVICE void Subtract(const Local<float>& to, const Local<float>& x,
+                               const Local<float>& results) const {
+    const Local<float> blocks = chunk.Area(0);
+    AscendC::Brcb(blocks, results, CeilDiv<kBlockFloats>(rows),
+                  AscendC::BrcbRepeatParams(1, kBlockFloats));
+    InOrder();
+    const uint8_t step = chunk.Pitch() / kBlockFloats;
+    for (uint32_t first = 0; first < chunk.Pitch(); first += kLanes) {
+      AscendC::Sub(to[first], x[first], blocks, uint64_t{Min(kLanes, chunk.Pitch() - first)}, rows,
+                   AscendC::BinaryRepeatParams(1, 1, 0, step, step, 1));
+    }
+  }
 };
 
 struct AlongColumns {
@@ -69,6 +83,15 @@ struct AlongColumns {
     AscendC::Muls(to, left, 1.0f, Length());
     InOrder();
   }
+
+  CATLASS_DEVICE void Subtract(const Local<float>& to, const Local<float>& x,
+                               const Local<float>& results) const {
+    const uint8_t step = Length() / kBlockFloats;
+    for (uint32_t first = 0; first < Length(); first += kLanes) {
+      AscendC::Sub(to[first], x[first], results[first], uint64_t{Min(kLanes, Length() - first)},
+                   rows, AscendC::BinaryRepeatParams(1, 1, 1, step, step, 0));
+    }
+  }
 };
 
 // A kind of reduction. Reducing its results again gives that of all their elements.
@@ -82,6 +105,28 @@ struct Folding {
 };
 using Total = Folding<false>;
 using Largest = Folding<true>;
+
+// The shift is kept finite, so that infinite elements give what they do in torch.
+struct LogSumExp {
+  template <class Axis>
+  CATLASS_DEVICE static void Reduce(const Axis& axis, const Local<float>& to,
+                                    const Local<float>& x) {
+    constexpr float kLargestFloat = 3.40282347e38f;
+    const Local<float> terms = axis.chunk.Area(1), shift = axis.chunk.Area(2);
+    axis.template Fold<true>(shift, x);
+    Tanh<float>::Clamp(shift, shift, kLargestFloat, axis.Length());
+    InOrder();
+    axis.Subtract(terms, x, shift);
+    InOrder();
+    AscendC::Exp(terms, terms, axis.rows * axis.chunk.Pitch());
+    InOrder();
+    axis.template Fold<false>(to, terms);
+    AscendC::Ln(to, to, axis.Length());
+    InOrder();
+    AscendC::Add(to, to, shift, axis.Length());
+    InOrder();
+  }
+};
 
 // Reduces all the rows that a Driver is given at once, and leaves them staged as `T`. The first row
 // of area `kOwn` holds the result so far.

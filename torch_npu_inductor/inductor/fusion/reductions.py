@@ -1,5 +1,6 @@
 """Finds the reductions of a value that the kernel which makes it could do on the way."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,40 @@ def reductions_of(value: fx.Node, shape: Sequence[Any]) -> Iterator[Reduction]:
             for name, axis, nodes in reductions_of(user, shape):
                 yield Reduction(name, axis, [user, *nodes])
         elif user.target in _NAMES and (reduced := _axis_of(user, shape)):
-            yield Reduction(_NAMES[user.target], reduced, _with_its_cast([user]))
+            steps = _logsumexp_from(user)
+            name = "logsumexp" if steps else _NAMES[user.target]
+            yield Reduction(name, reduced, _with_its_cast(steps or [user]))
+
+
+def _logsumexp_from(largest: fx.Node) -> list[fx.Node] | None:
+    """Its nodes, as Inductor spells it out, if this is the maximum that it starts with."""
+    steps = [largest]
+
+    def step(target: Any, *args: Any) -> Any:
+        users = args[0].users if isinstance(args[0], fx.Node) else ()
+        found = next(
+            (
+                x
+                for x in users
+                if x.target is target and not x.kwargs and x.args[: len(args)] == args
+            ),
+            None,
+        )
+        steps.extend(filter(None, [found]))
+        return found
+
+    if largest.target is not aten.amax.default or largest.args[2:] != (True,):
+        return None
+    value, axes = largest.args[:2]
+    shift = step(aten.where.self, step(aten.eq.Scalar, step(aten.abs.default, largest), math.inf))
+    if not shift or shift.args[2] is not largest or translate.number_of(shift.args[1]) != 0:
+        return None
+    total = step(
+        aten.sum.dim_IntList, step(aten.exp.default, step(aten.sub.Tensor, value, shift)), axes
+    )
+    keeps_axes = total and total.args[2:] == (True,)
+    added = shift if keeps_axes else step(aten.squeeze.dims, shift, axes)
+    return steps if step(aten.add.Tensor, step(aten.log.default, total), added) else None
 
 
 def _widens(node: fx.Node) -> bool:
