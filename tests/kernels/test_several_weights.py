@@ -104,6 +104,19 @@ def test_ranges_of_k_with_a_residual_and_the_product_saved(chip, schedule, m, n,
     assert len(FormCase(problem).check(replace(SMALL, **schedule), chip, cores)) == 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "changes"),
+    [(INT8, {"stream": True}), (BF16, {"splits": 3, "repack": "a"})],
+    ids=["int8 streamed", "split and repacked"],
+)
+@settings(max_examples=8)
+@given(m=sizes, n=sizes, k=st.integers(1, 600))
+@pytest.mark.thorough
+def test_two_products_are_joined_after_any_schedule_and_prologue(dtype, changes, m, n, k):
+    gate, up = matmul(m, n, k, dtype), matmul(m, n, k, dtype, "NN", BF16)
+    assert len(FormCase(gated(gate, up)).check(replace(SMALL, **changes), A2)) == 1
+
+
 def test_an_int8_product_is_rounded_before_a_residual_is_added_in_float32():
     FormCase(with_residual(matmul(70, 150, 300, INT8), DType.FLOAT32)).check(SMALL, A2)
 
