@@ -1,10 +1,15 @@
 """A compiled `logsumexp(x @ w, -1)` beside the plain matmul: simulated time, and memory."""
 
+from unittest import mock
+
 import torch
 import torch_npu  # noqa: F401
 
 import torch_npu_inductor
+from torch_npu_inductor.compat.config import config
+from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.simulator import control
+from torch_npu_inductor.tuning.tuner import Tuner
 
 M, N, K = 4096, 32768, 4096
 
@@ -21,7 +26,10 @@ def measured(function, *operands):
 
 def main():
     torch_npu_inductor.enable()
-    with control.timing_only():
+    # With no values to verify kernels on, no winner and no graph may be kept for later runs.
+    config.fx_graph_cache = False
+    tuner = Tuner(Settings(), verify=False)
+    with mock.patch.object(Tuner, "as_switched", return_value=tuner), control.timing_only():
         x, w = (
             torch.empty(shape, dtype=torch.bfloat16, device="npu") for shape in ((M, K), (K, N))
         )

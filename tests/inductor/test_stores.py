@@ -68,6 +68,19 @@ def test_a_sum_in_place_makes_no_copy(function, dtype):
     assert list(run.launched) == [run.results[0].kernel]
 
 
+@slow
+def test_sizes_may_change_under_a_gate_and_a_reduction():
+    def function(x, w, gate):
+        return ((x @ w) * gate).sum((0, 1))
+
+    torch._dynamo.reset()
+    compiled, w = torch.compile(function, options=ONLY_CATLASS, dynamic=True), seeded(24, N)
+    for batch, length in (3, 7), (5, 33):
+        operands = seeded(batch, length, 24), w, seeded(batch, 1, N)
+        assert_matches(compiled(*(x.npu() for x in operands)), function(*operands))
+    assert (report()[-1].backend, report()[-1].epilogue) == ("catlass", ("mul", "sum"))
+
+
 def test_a_tensor_that_is_still_needed_is_not_written_over():
     def function(a, b, c):
         total = torch.addmm(c, a, b)

@@ -189,6 +189,23 @@ def test_a_program_runs_them_compiled_and_in_eager_mode():
             torch.testing.assert_close(got.cpu(), vendors.cpu())
             assert 0.01 < (got.cpu() - exact).norm() / exact.norm() < 0.1
 
+        def gated(x, *weights):
+            x, of_x = quantised(x)
+            gate, up = (
+                torch_npu.npu_quant_matmul(
+                    x, w.T, of_w.transpose(0, 1), scale_dtype=e8m0, pertoken_scale=of_x,
+                    pertoken_scale_dtype=e8m0, group_sizes=[1, 1, 32], **options,
+                )
+                for w, of_w in weights
+            )
+            return torch.nn.functional.silu(gate) * up
+
+        weights = inputs[0], *(quantised(seeded(96, 256, seed=i).npu()) for i in (1, 2))
+        fused = torch.compile(gated, options=ONLY_CATLASS)(*weights)
+        torch.testing.assert_close(fused.cpu(), gated(*weights).cpu(), rtol=0.02, atol=0.01)
+        result = torch_npu_inductor.report()[-1]
+        assert result.epilogue == ("silu", "mul") and "_mx_fused" in result.kernel, result
+
         torch._inductor.config.max_autotune_gemm_backends = "CATLASS"
         torch_npu_inductor.enable(eager=True, mode="predict")
         layers(*inputs)

@@ -114,7 +114,8 @@ def test_ranges_of_k_with_a_residual_and_the_product_saved(chip, schedule, m, n,
 @pytest.mark.thorough
 def test_two_products_are_joined_after_any_schedule_and_prologue(dtype, changes, m, n, k):
     gate, up = matmul(m, n, k, dtype), matmul(m, n, k, dtype, "NN", BF16)
-    assert len(FormCase(gated(gate, up)).check(replace(SMALL, **changes), A2)) == 1
+    runs = FormCase(gated(gate, up)).check(replace(SMALL, **changes), A2)
+    assert len(runs) == 1 + ("repack" in changes)
 
 
 def test_an_int8_product_is_rounded_before_a_residual_is_added_in_float32():

@@ -10,7 +10,7 @@ from torch_npu_inductor.compat.inductor import V, ir
 
 
 def target_of(
-    result: fx.Node, readers: Collection[fx.Node], operands: Collection[fx.Node], layout: ir.Layout
+    result: fx.Node, readers: Collection[fx.Node], operands: Collection[Any], layout: ir.Layout
 ) -> Any | None:
     """That input, lowered, if only the kernel's `readers` read it, and not as `operands`."""
     copy, *others = result.users or [result]

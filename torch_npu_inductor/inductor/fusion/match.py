@@ -163,10 +163,13 @@ class Epilogue:
 
     def _compares_exactly(self, node: fx.Node) -> bool:
         """torch rounds a number to the tensor's dtype first."""
-        dtype = node.all_input_nodes[0].meta["val"].dtype
+        dtype, *others = {getattr(x.meta.get("val"), "dtype", None) for x in node.all_input_nodes}
         numbers = (x for x in node.args if isinstance(x, int | float))
-        is_alike = all(x.meta["val"].dtype == dtype for x in node.all_input_nodes)
-        return is_alike and all(translate.rounded(x, dtype) == x for x in numbers)
+        return (
+            not others
+            and dtype in FLOATS
+            and all(translate.rounded(x, dtype) == x for x in numbers)
+        )
 
     def _is_float_on_device(self, value: Any) -> bool:
         is_tensor = isinstance(value, torch.Tensor)

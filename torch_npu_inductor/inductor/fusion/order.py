@@ -16,10 +16,10 @@ def stretches(graph: fx.Graph) -> dict[fx.Node, int]:
 
     Fusion moves nodes only within their runs, so the numbers stay true.
     """
-    numbers, number, stream = {}, 0, None
+    numbers, number, streams = {}, 0, [None]
     for node in graph.nodes:
-        before, stream = stream, node.meta.get("custom", {}).get("stream")
-        numbers[node] = number = number + (may_write(node) or stream != before)
+        streams = [streams[-1], node.meta.get("custom", {}).get("stream")]
+        numbers[node] = number = number + (may_write(node) or streams[0] != streams[1])
     return numbers
 
 

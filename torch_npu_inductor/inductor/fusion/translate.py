@@ -38,7 +38,7 @@ def number_of(node: fx.Node) -> float | None:
 
 def rounded(number: float, dtype: torch.dtype) -> float:
     with no_dispatch_modes():
-        return torch.tensor(number, dtype=torch.float64).to(dtype).item()
+        return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def operation_of(node: fx.Node) -> str | None:

@@ -64,6 +64,9 @@ def _has_strides(problem: Any) -> None:
     others = getattr(problem, "extras", None)
     if others is None:
         others = *problem.stores, *problem.inputs, *filter(None, [problem.prologue])
+        counts = *(x.rows for x in problem.stores), *(x.blocks for x in problem.inputs)
+        if not all(0 <= count < 2**31 for count in counts):
+            raise ValueError("rows and blocks must be from 0 to 2**31 - 1")
     if others and not all(0 <= step < 2**62 for each in others for step in each.strides):
         raise ValueError("strides must be from 0 to 2**62 - 1")
 
