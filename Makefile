@@ -20,7 +20,7 @@ test: lint types
 
 # The rest: most kernels for Ascend 950, the longer property tests, whole programs and mutants.
 test-thorough: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m thorough
+	$(BIN)/pytest -n 2 --dist loadfile -m thorough $(PYTEST_FLAGS)
 
 test-all: lint types
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -40,7 +40,7 @@ def test_the_driver_its_steps_and_operations(chip, tmp_path):
     assert len(mutants) > 40
 
     matmul, cases = MatmulConfig(512, 32, 16, 16, splits=2), []
-    plain = with_bias(Problem.dense(1200, 32, 32, DType.FLOAT32), (0, 0, 1), beta=2)
+    plain = with_bias(Problem.dense(1200, 32, 32, DType.FLOAT32), (0, 0, 1), 3, 2)
     for tree in TREES:
         problem = fused(plain, tree, (DType.FLOAT16, (0, 1, 0)), (DType.FLOAT32, (0, 32, 1)))
         source = replace(source_of(matmul, problem, chip, TREES), include_dirs=(tmp_path,))

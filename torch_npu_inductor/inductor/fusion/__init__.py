@@ -81,7 +81,9 @@ class Fusions:
         output = self.spent.pop(node)
         if output is _NEVER_STORED:
             return output
-        return lowering.view(output, convert_shape_to_inductor(node.meta["val"].shape))
+        shape = convert_shape_to_inductor(node.meta["val"].shape)
+        # Inductor skips a copy only if its source is its very target.
+        return output if list(output.get_size()) == shape else lowering.view(output, shape)
 
 
 @dataclass(frozen=True)
