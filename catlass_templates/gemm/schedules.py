@@ -1,5 +1,6 @@
 """Which core sums which tile, over which range of k: csrc/kernels/schedules."""
 
+from catlass_templates.dtypes import FLOAT_DTYPES
 from catlass_templates.gemm.form import Form, Part
 from catlass_templates.operands import ROW_STRIDE_LIMIT
 from catlass_templates.tiling import Tiling, round_up
@@ -24,6 +25,8 @@ def _groups(form: Form, tiling: Tiling) -> Part:
     along_k = first.grouped_along == "k"
     if tiling.has_ranges or tiling.matrices > 1:
         refusal = "grouped kernels do not split k or load several matrices at once"
+    elif first.dtype in FLOAT_DTYPES and first.product_dtype is not first.dtype:
+        refusal = "the output's dtype is not that of the operands"
     elif along_k and first.bias:
         refusal = "groups along k take no bias"
     elif along_k and not (form.is_one_float_product and form.is_direct):

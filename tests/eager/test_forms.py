@@ -103,13 +103,16 @@ def test_the_vendor_runs_with_a_reason(reason):
     run_and_check(*LEFT[reason]).assert_ran_aten(reason)
 
 
-def test_an_output_that_is_an_input_only_now_goes_to_the_vendor():
-    c, a, b = (on_device(x) for x in (seeded(20, 40), X, W.T))
+def test_an_output_that_overlaps_an_input_only_now_goes_to_the_vendor():
+    both, a, b = (on_device(x) for x in (seeded(39, 40), X, W.T))
+    c = both[:20]
     expected = torch.addmm(c, a, b, out=torch.empty_like(c)).cpu()
     before = launches()
+    assert_matches(torch.addmm(c, a, b, out=c), expected)
+    assert count_of("catlass", launches() - before) == 1
     with pytest.warns(UserWarning, match="overlaps an input"):
-        assert_matches(torch.addmm(c, a, b, out=c), expected)
-    assert not count_of("catlass", launches() - before)
+        torch.addmm(c, a, b, out=both[19:])
+    assert count_of("catlass", launches() - before) == 1
     assert "overlaps an input" in torch_npu_inductor.report()[-1].reason
 
 

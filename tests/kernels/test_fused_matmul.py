@@ -211,7 +211,7 @@ RESIDUAL = op("add", PRODUCT, extra(0))
     ("problem", "reason"),
     [
         (fused(PLAIN, RESIDUAL, (HALF, (0, 1, 32))), "neither contiguous nor constant"),
-        (fused(PLAIN, RESIDUAL, (DType.INT32, (0, 32, 1))), "takes no int32"),
+        (fused(PLAIN, RESIDUAL, (DType.INT8, (0, 32, 1))), "takes no int8"),
         (fused(PLAIN, RESIDUAL, *[(HALF, (0, 0, 0))] * 5), "more than 4 extras"),
         (fused(PLAIN, RESIDUAL), "extra 0, which is not there"),
         (fused(PLAIN, op("relu", extra(0)), (HALF, (0, 0, 0))), "does not read the product"),
