@@ -145,6 +145,8 @@ __forceinline__ void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& 
 template <class T, class U>
 __forceinline__ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode,
                           uint32_t count) {
+  static_assert(sizeof(U) < 8 || std::is_same_v<U, int64_t>,
+                "Of 64-bit types, only int64_t is cast");
   AscendSim::Compute(AscendSim::VectorOp::kCast, dst.At(), src.At(), {}, 0,
                      AscendSim::Counted<true>(count), mode);
 }
@@ -152,6 +154,8 @@ __forceinline__ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, 
 template <class T, class U, bool kSetMask = true, class Mask>
 __forceinline__ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode,
                           const Mask& mask, int64_t repeats, const UnaryRepeatParams& strides) {
+  static_assert(sizeof(U) < 8 || std::is_same_v<U, int64_t>,
+                "Of 64-bit types, only int64_t is cast");
   using Wider = std::conditional_t<(sizeof(T) > sizeof(U)), T, U>;
   AscendSim::Compute(AscendSim::VectorOp::kCast, dst.At(), src.At(), {}, 0,
                      AscendSim::Strided(AscendSim::Masked<kSetMask, Wider>(mask, repeats), strides),
