@@ -83,6 +83,7 @@ class Override {
       is_ours = Add(signature, stack[i]);
     }
     signature.words.push_back(at::globalContext().deterministicAlgorithms());
+    // Python decides what it means. Here it only keeps answers apart.
     const char* invariant = std::getenv("VLLM_BATCH_INVARIANT");
     signature.words.push_back(invariant ? std::atoi(invariant) : 0);
     if (!is_ours || !signature.AddCurrentStream()) return vendor_.callBoxed(op_, keys, &stack);

@@ -35,7 +35,7 @@ def test_the_driver_its_steps_and_operations(chip, tmp_path):
     mutants = mutate_folder(tmp_path, *names, shifts=SHIFTS)
     # Each call of InOrder has become a mutant of its own, which leaves its body unused.
     mutants = [m for m in mutants if not (m.file == "chunk.h" and m.what.startswith("without"))]
-    # The scalar unit issues the copy that takes its value, so only a card could miss that flag.
+    # These trees scatter nothing. test_stores.py has those mutants.
     mutants = [m for m in mutants if "S_MTE3" not in m.what]
     assert len(mutants) > 40
 

@@ -196,6 +196,17 @@ def test_a_store_without_a_kernel_has_a_reason(store, reason):
 
 
 @pytest.mark.thorough
+def test_each_set_and_wait_after_a_scalar_read_is_needed(tmp_path):
+    mutants = mutate_folder(tmp_path, "scalars.h", "steps/steps.h")
+    # Only a card could miss such a flag as a whole.
+    mutants = [each for each in mutants if "::S_" in each.what and "any" not in each.what]
+    case = Picked(5, 40)
+    source = replace(SMALL.source(case.fusion, A2), include_dirs=(tmp_path,))
+    assert len(mutants) == 4
+    assert survivors(mutants, [(source, case)], A2) == []
+
+
+@pytest.mark.thorough
 def test_every_flag_and_barrier_of_the_reductions_is_needed(tmp_path):
     mutants = mutate_folder(tmp_path, "steps/reductions.h")
     case = Reduced(150, 300, 16, names=REDUCTIONS[-2:])

@@ -1,6 +1,6 @@
 """Lets a kernel store straight into the graph's input that its result would be copied to."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,14 @@ from torch import fx
 from torch_npu_inductor.compat.inductor import V, ir
 
 
-def target_of(
-    result: fx.Node, readers: Collection[fx.Node], operands: Collection[Any], layout: ir.Layout
-) -> Any | None:
-    """That input, lowered, if only the kernel's `readers` read it, and not as `operands`."""
+def target_of(nodes: Sequence[fx.Node], layout: ir.Layout) -> Any | None:
+    """That input, lowered, if nothing else reads it. `nodes` are a matmul and its epilogue."""
+    result, multiplied = nodes[-1], nodes[0].args[-2:]
     copy, *others = result.users or [result]
     if others or copy.target is not torch.ops.aten.copy_.default or copy.args[1] is not result:
         return None
     target = copy.all_input_nodes[0]
-    if target.op != "placeholder" or target in operands or {*target.users} - {copy, *readers}:
+    if target.op != "placeholder" or target in multiplied or {*target.users} - {copy, *nodes}:
         return None
     lowered = V.graph.env[target]
     given = lowered.maybe_get_layout()

@@ -77,9 +77,7 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _site(problem: Problem, call: Call, layout: ir.Layout) -> Site:
-    node, into = V.graph.current_node, None
-    if problem.is_plain:
-        into = in_place.target_of(node, [node], node.args[-2:], layout)
+    into = in_place.target_of([V.graph.current_node], layout) if problem.is_plain else None
     return Site(problem, call, layout, into=into)
 
 

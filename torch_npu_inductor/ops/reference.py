@@ -1,8 +1,7 @@
 """Checks what a kernel wrote against the vendor's result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -58,7 +57,8 @@ class Reference:
 
     def _apply_epilogue(self, store: Store) -> Iterator[tuple[Tensor, Tensor]]:
         limits = torch.finfo(torch_dtype(store.dtype))
-        node, results = store.node, list(map(self._evaluated, repeat(store.node), self._slices))
+        node = store.node
+        results: Iterable[tuple[Tensor, Tensor]] = (self._evaluated(node, x) for x in self._slices)
         if node.axis == -2:  # Each slice has a share of it.
             values, errors = (torch.cat(each, -2) for each in zip(*results, strict=True))
             whole = epilogues.evaluate(replace(node, args=(PRODUCT,)), {PRODUCT: values})

@@ -49,6 +49,13 @@ struct Scratch {
   }
 };
 
+CATLASS_DEVICE void Clamp(const Local<float>& to, const Local<float>& x, float most,
+                          uint32_t count) {
+  AscendC::Mins(to, x, most, count);
+  InOrder();
+  AscendC::Maxs(to, to, -most, count);
+}
+
 template <class T>
 struct Fill {
   T value;
@@ -199,12 +206,6 @@ struct Tanh {
     AscendC::Div(to, to, scratch.second, count);
     InOrder();
     Clamp(to, to, 1.0f, count);
-  }
-
-  CATLASS_DEVICE static void Clamp(const Local<T>& to, const Local<T>& x, T most, uint32_t count) {
-    AscendC::Mins(to, x, most, count);
-    InOrder();
-    AscendC::Maxs(to, to, -most, count);
   }
 };
 

@@ -114,7 +114,7 @@ struct LogSumExp {
     constexpr float kLargestFloat = 3.40282347e38f;
     const Local<float> terms = axis.chunk.Area(1), shift = axis.chunk.Area(2);
     axis.template Fold<true>(shift, x);
-    Tanh<float>::Clamp(shift, shift, kLargestFloat, axis.Length());
+    Clamp(shift, shift, kLargestFloat, axis.Length());
     InOrder();
     axis.Subtract(terms, x, shift);
     InOrder();

@@ -148,6 +148,8 @@ class Epilogue:
             for each in reductions_of(self.last, self.shape)
             if all(is_free(x) and not is_recomputed(x) for x in each.nodes)
         ]
+        if not found:
+            return None
         grown = replace(self, reductions=found)
         passed = {
             x for each in found for x in each.nodes[:-1] if before_reshapes(x) is not self.last
@@ -159,7 +161,7 @@ class Epilogue:
         )
         operations = sum(bool(step.args) for step in walk(map(grown.root_of, grown.outputs)))
         has_room = len(grown.outputs) <= MOST_OUTPUTS and operations <= MOST_OPERATIONS
-        return grown if found and is_closed and has_room and not is_read_anyway else None
+        return grown if is_closed and has_room and not is_read_anyway else None
 
     def _compares_exactly(self, node: fx.Node) -> bool:
         """torch rounds a number to the tensor's dtype first."""
@@ -187,11 +189,9 @@ class Epilogue:
         if not self._is_float_on_device(argument.meta.get("val")):
             return None
         axes = _axes_of(argument.meta["val"], user.meta["val"].shape, self.shape)
-        if (
-            axes is None
-            or str(self.extras.get(argument, axes)) != str(axes)
-            or _is_never_stored(argument)
-        ):
+        if axes is None or _is_never_stored(argument):
+            return None
+        if not are_same(self.extras.get(argument, axes).lengths, axes.lengths):
             return None
         self.extras[argument] = axes
         return Node("extra", value=list(self.extras).index(argument))

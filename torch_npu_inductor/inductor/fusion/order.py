@@ -16,14 +16,15 @@ def stretches(graph: fx.Graph) -> dict[fx.Node, int]:
 
     Fusion moves nodes only within their runs, so the numbers stay true.
     """
-    numbers, number, streams = {}, 0, [None]
+    numbers, number, last_stream = {}, 0, None
     for node in graph.nodes:
-        streams = [streams[-1], node.meta.get("custom", {}).get("stream")]
-        numbers[node] = number = number + (may_write(node) or streams[0] != streams[1])
+        stream: object = node.meta.get("custom", {}).get("stream")
+        number += _may_write(node) or stream != last_stream
+        numbers[node], last_stream = number, stream
     return numbers
 
 
-def may_write(node: fx.Node) -> bool:
+def _may_write(node: fx.Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) or node.is_impure(impure_random=False)
 
 

@@ -75,10 +75,11 @@ def _axis_of(node: Any, shape: Sequence[Any]) -> int | None:
     if len(node.args) < 2 or not is_exact or not are_same(given.shape[-1:], shape[-1:]):
         return None
     axes = sorted(axis % given.dim() - given.dim() for axis in node.args[1] or ())
-    if len(shape) == 3 and not are_same(given.shape[-2:], shape[-2:]):
-        return -1 if axes == [-1] else None
-    rows = [-2] if len(shape) == 3 else list(range(-given.dim(), -1))
-    return -1 if axes == [-1] else -2 if rows and axes == rows else None
+    if axes == [-1]:
+        return -1
+    if len(shape) == 3:
+        return -2 if axes == [-2] and are_same(given.shape[-2:], shape[-2:]) else None
+    return -2 if axes and axes == list(range(-given.dim(), -1)) else None
 
 
 def _with_its_cast(nodes: list[fx.Node]) -> list[fx.Node]:

@@ -52,10 +52,7 @@ def together(sites: Sequence[Site], epilogue: Epilogue | None, unquantised: Any 
         described = tuple(map(_input, inputs, epilogue.extras.values()))
         fusion = Fusion(matmuls, stores, described, prologue)
         if len(stores) == len(sites) == 1 and first.problem.is_plain and not roots[0].axis:
-            node = epilogue.matmuls[0].node
-            into = in_place.target_of(
-                epilogue.last, [node, *epilogue.nodes], node.args[-2:], layouts[0]
-            )
+            into = in_place.target_of([epilogue.matmuls[0].node, *epilogue.nodes], layouts[0])
     in_order = fusion.in_order(operands, inputs)
     return Site(
         fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:], into=into
