@@ -8,10 +8,12 @@ from catlass_templates.epilogue_tree import (
     MOST_OPERATIONS,
     MOST_OUTPUTS,
     MOST_PRODUCTS,
+    Node,
 )
 from catlass_templates.gemm.form import Form, Part
 from catlass_templates.gemm.steps import Program
 from catlass_templates.graph.fusion import Fusion, Store
+from catlass_templates.graph.operations import SOFTMAX
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
 from catlass_templates.problem import Problem, Role
 from catlass_templates.tiling import Tiling, tile_step
@@ -44,6 +46,7 @@ def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
     name = "Direct<Operands" if form.is_direct and streams else f"Steps<Operands, {sums.cpp_name}"
     headers = "steps/driver.h", *["steps/dequantise.h"] * form.is_int8
     headers += ("steps/reductions.h",) * form.reduces
+    headers += ("steps/softmax.h",) * (SOFTMAX[0] in form.fusion.operations)
     if form.reduces and not program.has_room_to_reduce:
         return Part("", refusal="UB has too little room for this epilogue and a reduction")
     return Part(f"{name}, {program.driver}>", headers, refusal, True, tuple(program.constants))
@@ -141,6 +144,11 @@ def _why_not_store(fusion: Fusion, store: Store) -> str | None:
             return "the epilogue reduces a constant"
         if axis == -1 and first.m > 1 and store.strides.row != 1:
             return "a reduction's output is not contiguous"
+    if store.node.op in SOFTMAX:
+        found = [(x.node, x.dtype) for x in fusion.stores[-len(SOFTMAX) :]]
+        wanted = [(Node(op, store.node.args, -1), DType.FLOAT32) for op in SOFTMAX]
+        if found != wanted or store in fusion.stores[: -len(SOFTMAX)]:
+            return f"{', '.join(SOFTMAX)} are the last outputs, in float32, and of the same rows"
     if store.index is not None:
         index = dict(enumerate(fusion.inputs)).get(store.index)
         if not index or index.dtype not in _INTEGERS or index.strides.column or index.blocks:

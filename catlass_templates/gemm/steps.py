@@ -6,7 +6,7 @@ from typing import cast
 from catlass_templates.dtypes import DType
 from catlass_templates.epilogue_tree import Node, walk
 from catlass_templates.graph.fusion import Fusion
-from catlass_templates.graph.operations import OPERATIONS
+from catlass_templates.graph.operations import OPERATIONS, SOFTMAX
 from catlass_templates.graph.simplify import simplified
 from catlass_templates.template import MAX_PARAMETERS
 
@@ -76,10 +76,15 @@ class Program:
     def _store(self, number: int, place: int) -> None:
         store = self._fusion.stores[number]
         axis, head = store.node.axis, ("Operands", number, store.dtype.cpp_name, place)
+        if store.node.op in SOFTMAX[1:]:
+            return
         staged = self._staged(DType.FLOAT32 if axis else store.dtype)
         if axis:
-            self._axes.append(axis)
-            tail = OPERATIONS[store.node.op].cpp, self._axes.count(-1), self._axes.count(-2)
+            self._axes += [axis] * (len(SOFTMAX) if store.node.op in SOFTMAX else 1)
+            counts = self._axes.count(-1), self._axes.count(-2)
+            tail = OPERATIONS[store.node.op].cpp, *counts
+            if store.node.op in SOFTMAX:
+                return self._step("Softmax", "Operands", number, place, staged, *counts)
             if axis == -1:
                 return self._step("ReduceRows", *head, staged, *tail)
             self.areas += 1  # It outlives a strip, so no other step may have it.

@@ -22,6 +22,9 @@ class Operation(NamedTuple):
 
 
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+SOFTMAX = "softmax_shift", "softmax_log_sum", "entropy"
+"""One step gives all three for each row: its largest element, kept finite; the log-sum-exp of the
+elements less that; and the entropy of their softmax."""
 
 
 OPERATIONS = {
@@ -49,4 +52,5 @@ OPERATIONS = {
     "sum": Operation(1, "Total", 4, reduces=True),
     "amax": Operation(1, "Largest", 4, reduces=True),
     "logsumexp": Operation(1, "LogSumExp", 12, reduces=True),
+    **{name: Operation(1, "Softmax", 6, reduces=True) for name in SOFTMAX},
 }

@@ -1,6 +1,7 @@
 """Epilogues in eager torch: their value, and how far rounding may move it."""
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from catlass_templates.epilogue_tree import Node
 from catlass_templates.graph.fusion import Fusion, Store
-from catlass_templates.graph.operations import OPERATIONS
+from catlass_templates.graph.operations import OPERATIONS, SOFTMAX
 from torch_npu_inductor.ops.operands import torch_dtype
 
 # What one float32 operation may add, relative to 1 + its value. The vector unit's exp and
@@ -74,7 +75,20 @@ def reduced_error(node: Node, errors: Tensor) -> Tensor:
     """Roundings are independent, so in a sum they add as squares do."""
     if node.op == "sum":
         return errors.square().sum(node.number, True).sqrt()
-    return errors.amax(node.number, True)
+    # All elements may move against the largest. The entropy weighs that by log-probabilities.
+    gain = {SOFTMAX[1]: 2, SOFTMAX[2]: 2 * (1 + math.log(errors.shape[-1]))}.get(node.op, 1)
+    return gain * errors.amax(node.number, True)
+
+
+def softmax_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The values of `SOFTMAX` for each row."""
+    largest = torch.finfo(torch.float32).max
+    shift = x.amax(-1, True).float().clamp(-largest, largest)
+    shifted = x - shift
+    terms = shifted.exp()
+    total = terms.sum(-1, True)
+    weighted = (shifted.clamp(min=-largest) * terms).sum(-1, True)
+    return shift, total.log(), total.log() - weighted / total
 
 
 def write(store: Store, value: Tensor, out: Tensor, inputs: Sequence[Tensor]) -> None:
@@ -101,6 +115,8 @@ def _values(tree: Node, given: Leaves, widens: bool = True) -> dict[Node, Tensor
 def _apply(node: Node, arguments: Sequence[Tensor]) -> Tensor:
     if node.op == "cast":
         return arguments[0].to(_dtype(node))
+    if node.op in SOFTMAX:
+        return softmax_statistics(arguments[0])[SOFTMAX.index(node.op)]
     operation = OPERATIONS[node.op]
     function = getattr(torch.ops.aten, (*operation.aten, node.op)[0])
     if node.axis:

@@ -43,6 +43,13 @@ struct Chunk {
   CATLASS_DEVICE uint32_t StripStart() const { return strip_row * Pitch(); }
   CATLASS_DEVICE uint32_t Count() const { return strip_rows * Pitch(); }
 
+  // Of `whole`.
+  CATLASS_DEVICE bool IsLast() const { return region.row + region.rows == whole.row + whole.rows; }
+  CATLASS_DEVICE bool IsFirstStrip() const { return region.row + strip_row == whole.row; }
+  CATLASS_DEVICE bool IsLastStrip() const {
+    return IsLast() && strip_row + strip_rows == region.rows;
+  }
+
   // The products of a tile are matrices that follow each other.
   CATLASS_DEVICE Region SourceOf(uint32_t product) const {
     return {source.batch + product, source.row, source.column, source.rows, source.columns};

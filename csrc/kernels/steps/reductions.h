@@ -106,18 +106,25 @@ struct Folding {
 using Total = Folding<false>;
 using Largest = Folding<true>;
 
-// The shift is kept finite, so that infinite elements give what they do in torch.
+constexpr float kLargestFloat = 3.40282347e38f;
+
+// to = x - shift. The shift is kept finite, so that infinite elements give what they do in torch.
+template <class Axis>
+CATLASS_DEVICE void ShiftByLargest(const Axis& axis, const Local<float>& to,
+                                   const Local<float>& shift, const Local<float>& x) {
+  axis.template Fold<true>(shift, x);
+  Clamp(shift, shift, kLargestFloat, axis.Length());
+  InOrder();
+  axis.Subtract(to, x, shift);
+  InOrder();
+}
+
 struct LogSumExp {
   template <class Axis>
   CATLASS_DEVICE static void Reduce(const Axis& axis, const Local<float>& to,
                                     const Local<float>& x) {
-    constexpr float kLargestFloat = 3.40282347e38f;
     const Local<float> terms = axis.chunk.Area(1), shift = axis.chunk.Area(2);
-    axis.template Fold<true>(shift, x);
-    Clamp(shift, shift, kLargestFloat, axis.Length());
-    InOrder();
-    axis.Subtract(terms, x, shift);
-    InOrder();
+    ShiftByLargest(axis, terms, shift, x);
     AscendC::Exp(terms, terms, axis.rows * axis.chunk.Pitch());
     InOrder();
     axis.template Fold<false>(to, terms);
@@ -128,54 +135,44 @@ struct LogSumExp {
   }
 };
 
+// Stores the results for the columns of a chunk, if it is the last of those rows.
+template <class T>
+CATLASS_DEVICE void StoreRow(const Chunk& chunk, const Operand& to, int64_t row,
+                             const Local<T>& from) {
+  const Region& region = chunk.region;
+  if (chunk.IsLast()) UbToGm(to, {region.batch, row, region.column, 1, region.columns}, from);
+}
+
+// A reduction's output is contiguous, whether it is a row or a column.
+CATLASS_DEVICE Operand AsRow(Operand out) {
+  out.column_stride = 1;
+  return out;
+}
+
 // Reduces all the rows that a Driver is given at once, and leaves them staged as `T`. The first row
 // of area `kOwn` holds the result so far.
 template <class Kind, class T, uint32_t kFrom, uint32_t kOwn, uint32_t kStaged>
 struct Down : Step {
   CATLASS_DEVICE static void Compute(const Chunk& chunk) {
     const Local<float> own = chunk.Area(kOwn);
-    const bool is_first = chunk.region.row + chunk.strip_row == chunk.whole.row;
-    Kind::Reduce(AlongColumns{chunk, chunk.strip_rows}, own[is_first ? 0 : chunk.Pitch()],
-                 chunk.Area(kFrom));
-    if (!is_first) Kind::Reduce(AlongColumns{chunk, 2}, own, own);
-    if (!IsLast(chunk) || chunk.strip_row + chunk.strip_rows < chunk.region.rows) return;
+    Kind::Reduce(AlongColumns{chunk, chunk.strip_rows},
+                 own[chunk.IsFirstStrip() ? 0 : chunk.Pitch()], chunk.Area(kFrom));
+    if (!chunk.IsFirstStrip()) Kind::Reduce(AlongColumns{chunk, 2}, own, own);
+    if (!chunk.IsLastStrip()) return;
     Chunk row = chunk;
     row.strip_rows = 1;
     Convert(chunk.Staged<T>(kStaged), own, row);
   }
-
-  CATLASS_DEVICE static void StoreIn(const Chunk& chunk, const Operand& to, int64_t row) {
-    const Region& region = chunk.region;
-    if (IsLast(chunk))
-      UbToGm(to, {region.batch, row, region.column, 1, region.columns}, chunk.Staged<T>(kStaged));
-  }
-
-  CATLASS_DEVICE static bool IsLast(const Chunk& chunk) {
-    return chunk.region.row + chunk.region.rows == chunk.whole.row + chunk.whole.rows;
-  }
 };
 
-// What the reductions into output `kNumber` share. So many of the tree's reductions, up to this
-// one, leave a result for each row, and so many for each column.
-template <class F, uint32_t kNumber, class T, class Kind, bool kPerRow, uint32_t kOfRows,
-          uint32_t kOfColumns>
-struct Reduction : Step {
+// A root that leaves partial results. Up to this one, the tree's roots leave so many for each row,
+// and so many for each column.
+template <bool kPerRow, uint32_t kOfRows, uint32_t kOfColumns>
+struct Partial : Step {
   static constexpr bool kReduces = true;
 
   CATLASS_HOST_DEVICE static int64_t PartialBytes(const Matmul& matmul) {
     return kOfRows * Bytes(Shape(matmul, true)) + kOfColumns * Bytes(Shape(matmul, false));
-  }
-
-  CATLASS_DEVICE static void Combine(const Matmul& matmul) {
-    const Operand partials = Partials(matmul);
-    const int64_t even = CeilDiv(partials.batches * partials.columns, CoresOfOwnSide());
-    const auto width = static_cast<uint32_t>(Min(RoundUp<kLanes>(even), int64_t{256}));
-    const TileScheduler pieces(partials, {static_cast<uint32_t>(partials.rows), width});
-    Driver<5, 4, Sum<float, 0, 3, 0>, Result> driver(matmul);
-    for (int64_t i = AscendC::GetBlockIdx(); i < pieces.Count(); i += CoresOfOwnSide()) {
-      driver.Run(pieces.Tile(i), partials, pieces.Tile(i), 1, 0);
-    }
-    driver.Finish();
   }
 
  protected:
@@ -186,15 +183,23 @@ struct Reduction : Step {
     return partials;
   }
 
- private:
-  struct Result : Down<Kind, T, 3, 4, 2> {
-    CATLASS_DEVICE static void Store(const Chunk& chunk) {
-      Operand out = F::template Get<Role::kOutput>(chunk.matmul, kNumber);
-      out.column_stride = 1;
-      Result::StoreIn(chunk, out, 0);
+  // Each matrix of the product has left `matrices` of partial results.
+  template <class Tree>
+  CATLASS_DEVICE static void CombineWith(const Matmul& matmul, uint32_t matrices) {
+    const Operand partials = Partials(matmul);
+    const int64_t even = CeilDiv(partials.batches * partials.columns, CoresOfOwnSide());
+    const auto width = static_cast<uint32_t>(Min(RoundUp<kLanes>(even), int64_t{256}));
+    const TileScheduler pieces(partials, {static_cast<uint32_t>(partials.rows), width});
+    Tree driver(matmul);
+    for (int64_t i = AscendC::GetBlockIdx(); i < pieces.Count(); i += CoresOfOwnSide()) {
+      Region source = pieces.Tile(i);
+      source.batch *= matrices;
+      driver.Run(pieces.Tile(i), partials, source, 1, 0);
     }
-  };
+    driver.Finish();
+  }
 
+ private:
   CATLASS_HOST_DEVICE static Operand Shape(const Matmul& matmul, bool per_row) {
     const Operand& out = matmul.out;
     const int64_t m = Tiling::Of(matmul).m, n = Tiling::Of(matmul).n;
@@ -207,6 +212,22 @@ struct Reduction : Step {
   CATLASS_HOST_DEVICE static int64_t Bytes(const Operand& x) {
     return x.batches * x.batch_stride * x.element_bytes;
   }
+};
+
+// What the reductions into output `kNumber` share.
+template <class F, uint32_t kNumber, class T, class Kind, bool kPerRow, uint32_t... kCounts>
+struct Reduction : Partial<kPerRow, kCounts...> {
+  CATLASS_DEVICE static void Combine(const Matmul& matmul) {
+    Reduction::template CombineWith<Driver<5, 4, Sum<float, 0, 3, 0>, Result>>(matmul, 1);
+  }
+
+ private:
+  struct Result : Down<Kind, T, 3, 4, 2> {
+    CATLASS_DEVICE static void Store(const Chunk& chunk) {
+      const Operand& out = F::template Get<Role::kOutput>(chunk.matmul, kNumber);
+      StoreRow(chunk, AsRow(out), 0, chunk.Staged<T>(2));
+    }
+  };
 };
 
 template <class F, uint32_t kNumber, class T, uint32_t kFrom, uint32_t kStaged, class Kind,
@@ -228,13 +249,14 @@ struct ReduceRows : Reduction<F, kNumber, T, Kind, true, kCounts...> {
 template <class F, uint32_t kNumber, class T, uint32_t kFrom, uint32_t kStaged, uint32_t kOwn,
           class Kind, uint32_t... kCounts>
 struct ReduceColumns : Reduction<F, kNumber, T, Kind, false, kCounts...> {
-  using Partial = Down<Kind, float, kFrom, kOwn, kStaged>;
-
-  CATLASS_DEVICE static void Compute(const Chunk& chunk) { Partial::Compute(chunk); }
+  CATLASS_DEVICE static void Compute(const Chunk& chunk) {
+    Down<Kind, float, kFrom, kOwn, kStaged>::Compute(chunk);
+  }
 
   CATLASS_DEVICE static void Store(const Chunk& chunk) {
     const int64_t row = chunk.whole.row, m = Tiling::Of(chunk.matmul).m;
-    Partial::StoreIn(chunk, ReduceColumns::Partials(chunk.matmul), row / m * 2 + (row % m != 0));
+    StoreRow(chunk, ReduceColumns::Partials(chunk.matmul), row / m * 2 + (row % m != 0),
+             chunk.Staged<float>(kStaged));
   }
 };
 

@@ -1,5 +1,6 @@
 """One problem for each kernel family, and for each of its paths through the hardware."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from catlass_templates import Chip, DType, MatmulConfig, Problem, Strides
@@ -7,7 +8,7 @@ from catlass_templates.chips import ASCEND_950
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
 from catlass_templates.gemm.template import MatmulTemplate, named
 from catlass_templates.graph.fusion import Computation, Fusion, Input, Quantise, Store
-from catlass_templates.graph.operations import COMPARISONS, OPERATIONS
+from catlass_templates.graph.operations import COMPARISONS, OPERATIONS, SOFTMAX
 from catlass_templates.problem import FLOAT_DTYPES, Format
 from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
@@ -129,11 +130,13 @@ def _fused() -> list[Case]:
 def _stores() -> list[Case]:
     """Between them, these have each reduction and comparison, and each kind of store."""
     plain, deep = Problem.dense(_M, _N, _K), Problem.dense(72, 200, 4104)
-    reductions = [name for name, operation in OPERATIONS.items() if operation.reduces]
+    reductions = [
+        name for name, operation in OPERATIONS.items() if operation.reduces and name not in SOFTMAX
+    ]
 
-    def reducing(problem: Problem, axis: int) -> Fusion:
+    def reducing(problem: Problem, axis: int, names: Sequence[str] = reductions) -> Fusion:
         strides = Strides(0, 1 if axis == -1 else problem.n, 1)
-        stores = (Store(Node(x, (PRODUCT,), axis), DType.FLOAT32, strides) for x in reductions)
+        stores = (Store(Node(x, (PRODUCT,), axis), DType.FLOAT32, strides) for x in names)
         return Fusion((problem,), tuple(stores))
 
     integers, gate, tree = Node("extra", value=0), Node("extra", value=1), PRODUCT
@@ -144,6 +147,7 @@ def _stores() -> list[Case]:
     scattered = Store(tree, plain.dtype, plain.out, index=2, rows=_M + 24)
     return [
         Case("reduced rows", reducing(plain, -1), _TILES),
+        Case("softmax", reducing(plain, -1, SOFTMAX), _TILES),
         Case("reduced columns, split-K", reducing(deep, -2), replace(_TILES, splits=8)),
         Case("selected and scattered", Fusion((plain,), (scattered,), inputs), _TILES),
     ]
