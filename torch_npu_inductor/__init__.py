@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch_npu_inductor import device
     from torch_npu_inductor.comparison import Comparison, compare
     from torch_npu_inductor.inductor.benchmarking import NPUDeviceBenchmarkMixin
+    from torch_npu_inductor.loss.log_probs import linear_log_probs
+    from torch_npu_inductor.loss.models import fuse_loss
     from torch_npu_inductor.workbench import load_kernel
 
 __version__ = "0.1.0"
@@ -31,9 +33,19 @@ __all__ = [
     "device",
     "disable",
     "enable",
+    "fuse_loss",
+    "linear_log_probs",
     "load_kernel",
     "report",
 ]
+_HOMES = {
+    "Comparison": "comparison",
+    "NPUDeviceBenchmarkMixin": "inductor.benchmarking",
+    "compare": "comparison",
+    "fuse_loss": "loss.models",
+    "linear_log_probs": "loss.log_probs",
+    "load_kernel": "workbench",
+}
 
 
 def enable(**settings: Any) -> None:
@@ -52,12 +64,8 @@ def disable() -> None:
 def __getattr__(name: str) -> Any:
     if name == "device":
         return importlib.import_module(f"{__name__}.device")
-    if name in ("compare", "Comparison"):
-        return getattr(importlib.import_module(f"{__name__}.comparison"), name)
-    if name == "NPUDeviceBenchmarkMixin":
-        return importlib.import_module(f"{__name__}.inductor.benchmarking").NPUDeviceBenchmarkMixin
-    if name == "load_kernel":
-        return importlib.import_module(f"{__name__}.workbench").load_kernel
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -34,6 +34,7 @@ class Settings:
     share_tuning: bool = False
     verbose: bool = False
     eager: bool = False
+    logits_budget_gib: float = 2.0
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, fix: str) -> None:
@@ -52,6 +53,9 @@ class Settings:
         )
         is_time = budget is None or (isinstance(budget, int | float) and budget > 0)
         require("time_budget_s", is_time, "Give seconds, above 0")
+        memory = self.logits_budget_gib
+        is_memory = type(memory) in (int, float) and 0 <= memory <= 1 << 20
+        require("logits_budget_gib", is_memory, "Give a number of GiB, such as 0.5")
         for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning", "verbose", "eager"):
             require(name, isinstance(getattr(self, name), bool), "Give True or False")
         are_sizes = isinstance(sizes, Sequence) and all(map(_is_count, sizes))

@@ -1,10 +1,14 @@
-"""torch's process groups and their handles, as the simulator's collectives need them."""
+"""torch's process groups and their handles, beyond what it makes public."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+
+
+def named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def on_loopback(group: Any) -> Any:

@@ -63,8 +63,13 @@ class Winners:
     """Thread-safe. Inductor's switches are per thread, so others follow `owner`'s `context`."""
 
     def __init__(
-        self, settings: Settings, owner: threading.Thread, context: contextvars.Context
+        self,
+        settings: Settings,
+        owner: threading.Thread,
+        context: contextvars.Context,
+        is_optional: bool = False,
     ) -> None:
+        self._is_optional = is_optional  # Then strict mode does without their entries.
         self._settings, self._owner, self._context = settings, owner, context
         self._lock = threading.RLock()  # Never held while a problem is decided.
         self._deciding: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
@@ -83,7 +88,7 @@ class Winners:
             for variable, value in own.items():
                 variable.set(value)
             changes: Any = {"has_compiler": isinstance(problem, Problem), "way_in": "eager"}
-            offer = dataclasses.replace(switches.offer(), **changes)
+            offer = dataclasses.replace(switches.offer(), **changes, is_optional=self._is_optional)
             return self._find(_with_one_row_plain(problem), DeviceManager(device), offer)
 
         with as_on_a_new_thread():

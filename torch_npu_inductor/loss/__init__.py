@@ -1,0 +1,1 @@
+"""The output head of a language model and its loss, with no float32 copy of the logits."""
