@@ -5,13 +5,20 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+from torch._C import _set_grad_enabled
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import eval_frame
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
+from torch._guards import CompileContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _RUNNERS_OF_GRAPHS = "torch._inductor.", "torch._functorch._aot_autograd.", "torch.fx."
+SET_GRAD_MODE = _set_grad_enabled  # As its graphs call it.
+
+
+def is_called_by_dynamo() -> bool:
+    return CompileContext.try_get() is not None
 
 
 def never_compile(function: Function) -> Function:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torch_npu_inductor import settings
+from torch_npu_inductor.errors import Error
 from torch_npu_inductor.loss import chunks
 from torch_npu_inductor.loss.logit_gradients import LOWEST_LOG
 
@@ -17,8 +17,12 @@ _library = torch.library.Library("npu_inductor", "FRAGMENT")
 _library.define(
     "head(Tensor hidden, Tensor weight, Tensor? bias, Tensor targets, Tensor? factors, "
     "float cap_scale, int? ignore_index, int budget, bool returns_logits, bool finds_top, "
-    "str? group, bool sums_ranks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "str? group, bool sums_ranks, bool detaches_logits) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
+
+
+class NoSecondDerivative(Error, NotImplementedError):
+    """A graph of the head's backward pass was asked for."""
 
 
 class Options(NamedTuple):
@@ -31,6 +35,7 @@ class Options(NamedTuple):
     finds_top: bool = False
     group: str | None = None
     sums_ranks: bool = True
+    detaches_logits: bool = False
 
 
 class Scored(NamedTuple):
@@ -86,13 +91,18 @@ class _Head(torch.autograd.Function):
         ctx.options, ctx.width = options, width
         ctx.set_materialize_grads(False)
         returned = logits if options.returns_logits else logits.new_empty(0)
-        ctx.mark_non_differentiable(top, *[returned] * (not options.returns_logits))
+        is_constant = options.detaches_logits or not options.returns_logits
+        ctx.mark_non_differentiable(top, *[returned] * is_constant)
         counted = log_probs.clone() if is_ignored is None else log_probs.masked_fill(is_ignored, 0)
         return counted, entropy.clone(), shift + log_sum, returned, top
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NoSecondDerivative(
+                "The fused head has no second derivative. Drop create_graph=True, or write the "
+                "loss with F.linear and F.cross_entropy outside torch.compile."
+            )
         hidden, weight, bias, logits, targets, is_ignored, factors, *saved = ctx.saved_tensors
         (shift, log_sum, entropy, log_probs), options = saved, ctx.options
         of_log_probs, of_entropy, of_logsumexp, of_logits, _ = grads
@@ -119,7 +129,7 @@ class _Head(torch.autograd.Function):
             else [*ctx.needs_input_grad[:2], False]
         )
         found = chunks.backward(
-            *(hidden, weight, bias, logits, of_logits if options.returns_logits else None, tokens),
+            *(hidden, weight, bias, logits, of_logits, tokens),
             *(options.cap_scale, ctx.width, needed, options.group if options.sums_ranks else None),
         )
         rounded = (

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -87,8 +87,8 @@ def declared() -> tuple[Patch, ...]:
     return (*patches, reload_patch)
 
 
-def _of_libraries() -> list[Patch]:
-    return [] if _version_problem() else libraries.patches()
+def _of_libraries(modules: Collection[str] = libraries.MODULES) -> list[Patch]:
+    return [] if _version_problem() else libraries.patches(modules)
 
 
 @contextlib.contextmanager
@@ -165,13 +165,14 @@ def _watch_backend() -> None:
     # Importing torch_npu's backend initialises the device, so wait for torch.compile to do it.
     after_import(_BACKEND, _reapply)
     before_import(_BACKEND, _warn_of_version)
-    if libraries.GENERATION not in sys.modules:
-        after_import(libraries.GENERATION, _patch_libraries)
+    for module in libraries.MODULES:
+        if module not in sys.modules:
+            after_import(module, functools.partial(_patch_library, module))
 
 
-def _patch_libraries() -> None:
+def _patch_library(module: str) -> None:
     with LOCK:
-        for patch in _of_libraries() if _undo is not None else ():
+        for patch in _of_libraries([module]) if _undo is not None else ():
             assert _undo is not None
             patch.apply(_undo)
 

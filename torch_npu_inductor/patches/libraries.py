@@ -1,18 +1,14 @@
-"""The patch of transformers. It is applied once that has been imported, and loads nothing."""
+"""The patches of libraries. Each is applied once its module has been imported."""
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from torch_npu_inductor import settings
 from torch_npu_inductor.patches.patch import Patch, takes
-
-GENERATION = "transformers.generation.utils"
-_CRITERIA = "_valid_auto_compile_criteria"
-_looks_right = takes("self", "model_kwargs", "generation_config")
 
 
 class _AsIfOnCuda:
@@ -35,19 +31,87 @@ def _also_on_npu(may_compile: Callable[..., bool]) -> Callable[..., bool]:
     return check
 
 
-def patches() -> list[Patch]:
-    """None for a release that decides in another way."""
-    mixin = getattr(sys.modules.get(GENERATION), "GenerationMixin", None)
-    if not _looks_right(getattr(mixin, _CRITERIA, None)):
-        return []
-    why = "`generate` compiles its step only on the devices that it lists"
-    return [
-        Patch(
-            f"GenerationMixin.{_CRITERIA}",
-            lambda: mixin,
-            _CRITERIA,
-            _also_on_npu,
-            _looks_right,
-            why,
-        )
-    ]
+def _on_our_head(name: str, **options: Any) -> Callable[[Any], Any]:
+    def replace(theirs: Any) -> Any:
+        from torch_npu_inductor.loss import frameworks
+
+        return getattr(frameworks, name)(theirs, **options)
+
+    return replace
+
+
+def _applies(*parameters: str) -> Callable[[Any], bool]:
+    return lambda function: takes("ctx", *parameters)(getattr(function, "forward", None))
+
+
+def _has_schema(*parameters: str) -> Callable[[Any], bool]:
+    return lambda operator: takes(*parameters)(getattr(operator, "_init_fn", None))
+
+
+def _in(module: str, path: str, *others: Any, why: str) -> tuple[str, Patch]:
+    *owners, name = path.split(".")
+
+    def owner() -> Any:
+        return functools.reduce(lambda x, y: getattr(x, y, None), owners, sys.modules[module])
+
+    return module, Patch(path, owner, name, *others, why)  # type: ignore[call-arg]
+
+
+_TORCH = "torch.nn.modules.linear_cross_entropy"
+_OPERANDS = "input", "linear_weight", "target", "linear_bias", "weight"
+_TRL = (
+    "hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs"
+)
+_PATCHES = (
+    _in(
+        "transformers.generation.utils",
+        "GenerationMixin._valid_auto_compile_criteria",
+        _also_on_npu,
+        takes("self", "model_kwargs", "generation_config"),
+        why="`generate` compiles its step only on the devices that it lists",
+    ),
+    _in(
+        _TORCH,
+        "_linear_cross_entropy_batch_chunked",
+        _on_our_head("torch_chunked"),
+        _has_schema(*_OPERANDS, "reduction", "ignore_index"),
+        why="on npu it takes a few rows at a time, and adds up gradients in 16 bits",
+    ),
+    _in(
+        _TORCH,
+        "_linear_cross_entropy_batch_chunked_no_reduction",
+        _on_our_head("torch_chunked", reduces=False),
+        _has_schema(*_OPERANDS, "ignore_index"),
+        why="on npu it takes a few rows at a time, and adds up gradients in 16 bits",
+    ),
+    _in(
+        "trl.trainer.utils",
+        "_ChunkedLogProbFunction",
+        _on_our_head("trl_chunked"),
+        _applies(*_TRL.split(), "support_ids", "score_ids"),
+        why="on npu it multiplies in float32, and makes many passes over the logits",
+    ),
+    _in(
+        "verl.utils.experimental.torch_functional",
+        "FusedLinearForPPOFunction",
+        _on_our_head("verl_ppo"),
+        _applies("hidden_states", "vocab_weights", "input_ids", "temperature"),
+        why="it makes many passes over the logits, and adds up gradients in 16 bits",
+    ),
+    _in(
+        "verl.utils.kernel.linear_cross_entropy",
+        "linear_cross_entropy",
+        _on_our_head("verl_kernel"),
+        lambda apply: _applies("hidden", "weight", "labels", "temperature", "reduction")(
+            getattr(apply, "__self__", None)
+        ),
+        why="its Triton kernel does not compile for Ascend",
+    ),
+)
+MODULES = tuple(dict(_PATCHES))
+
+
+def patches(modules: Collection[str] = MODULES) -> list[Patch]:
+    """Of those modules that are imported. A release that looks otherwise is left alone."""
+    found = (patch for module, patch in _PATCHES if module in modules and module in sys.modules)
+    return [patch for patch in found if patch.looks_right(getattr(patch.owner(), patch.name, None))]

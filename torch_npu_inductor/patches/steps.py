@@ -15,7 +15,7 @@ from torch._inductor import compile_fx, config, scheduler
 from torch_npu_inductor.compat.baseline import or_loops_on_the_host
 from torch_npu_inductor.compat.config import AUTOTUNING, keeping_switches_unset
 from torch_npu_inductor.compat.dynamo import graph_breaks
-from torch_npu_inductor.inductor import escapes, joint
+from torch_npu_inductor.inductor import escapes, head, joint
 from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
 from torch_npu_inductor.inductor.joint.attention import tracing
 from torch_npu_inductor.patches.patch import ABSENT, Patch, takes
@@ -32,6 +32,14 @@ def _then_ours(joint_passes: Function) -> Function:
         module = joint_passes(graph, *args, **kwargs)
         joint.run_passes(module)
         return module
+
+    return run
+
+
+def _with_our_heads(compile_graph: Function) -> Function:
+    @functools.wraps(compile_graph)
+    def run(model_: Any, *args: Any, **kwargs: Any) -> Any:
+        return head.compiled_with_heads(model_, lambda: compile_graph(model_, *args, **kwargs))
 
     return run
 
@@ -106,6 +114,14 @@ PATCHES = (
         _restoring_unset,
         looks_right=takes("self", "arg1"),
         why="after one compile with max-autotune, its switch would look as if it was set to off",
+    ),
+    Patch(
+        "compile_fx._maybe_wrap_and_compile_fx_main",
+        lambda: compile_fx,
+        "_maybe_wrap_and_compile_fx_main",
+        _with_our_heads,
+        looks_right=takes("model_", "example_inputs_"),
+        why="a head is rewritten before autograd and its cache, and may wrap the compiled graph",
     ),
     Patch(
         "compile_fx.joint_graph_passes",

@@ -1,0 +1,13 @@
+import pytest
+from torch._inductor import config
+
+import torch_npu_inductor
+
+
+@pytest.fixture(autouse=True)
+def only_catlass():
+    """Predict mode, so that only the tests of tuning pay for it."""
+    with config.patch(max_autotune_gemm_backends="CATLASS"):
+        torch_npu_inductor.enable(mode="predict", max_candidates=1)
+        yield
+        torch_npu_inductor.disable()
