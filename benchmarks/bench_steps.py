@@ -15,6 +15,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple
 
+import head_steps
 import torch
 from real_steps import DEPTHS, OTHER_FAMILIES, STEPS
 
@@ -35,6 +36,7 @@ class Cost(NamedTuple):
     gib: float
     ms_by_part: dict[str, float]
     kernels: tuple
+    above_weights: float = math.nan
 
 
 def part_of(kernel):
@@ -45,27 +47,33 @@ def part_of(kernel):
     )
 
 
+def without_arithmetic():
+    if not installation.is_simulated():
+        return contextlib.nullcontext()
+    from torch_npu_inductor.simulator import control
+
+    return control.timing_only()
+
+
 def cost_of(name, way, mode, **options):
     simulated = installation.is_simulated()
-    with contextlib.ExitStack() as stack:
-        if simulated:
-            from torch_npu_inductor.simulator import control
-
-            stack.enter_context(control.timing_only())
-        if way == "with us":
-            torch_npu_inductor.enable(mode=mode or ("predict" if simulated else "tune"))
+    with without_arithmetic(), contextlib.ExitStack() as stack:
+        if way in ("with us", "unfused"):
+            torch_npu_inductor.enable(mode=mode, fuse_epilogues=way == "with us")
             stack.callback(torch_npu_inductor.disable)
         else:
             stack.enter_context(able_to_compile())
         torch.compiler.reset()
         gc.collect()
         step = EVERY_STEP[name](torch.compile if way != "eager" else lambda x: x, **options)
+        weights = torch.npu.memory_allocated()
         steps = 1 if simulated else 10
         rows, peak = runs.profile(step, steps)
     kernels, parts = kernel_details.kernel_times(rows, steps), collections.Counter()
     for kernel in kernels:
         parts[part_of(kernel)] += kernel.time_us / 1e3
-    return Cost(sum(parts.values()), sum(x.calls for x in kernels), peak / 2**30, parts, kernels)
+    launches, above = sum(x.calls for x in kernels), (peak - weights) / 2**30
+    return Cost(sum(parts.values()), launches, peak / 2**30, parts, kernels, above)
 
 
 def at_depth(one, two, layers):
@@ -87,9 +95,29 @@ def measure(name, mode, ways):
     return rows
 
 
-def measure_apart(*arguments):
+def measure_head(name, mode, has_long):
+    with without_arithmetic():
+        for line in head_steps.lines_of(name, mode, has_long):
+            print(line, flush=True)
+
+
+def measure_overhead(name, mode):
+    """A step's time beyond its attention, and beyond its matmuls as they are without fusion."""
+    theirs, unfused, ours = (cost_of(name, x, mode) for x in ("compiled", "unfused", "with us"))
+    overhead = ours.ms - ours.ms_by_part["attention"] - unfused.ms_by_part["matmuls"]
+    their_overhead = theirs.ms_by_part["the rest"]
+    print(
+        f"{name}, ours and compiled torch_npu's: overhead {overhead:.2f} and {their_overhead:.2f} "
+        f"ms, of which outside matmuls {ours.ms_by_part['the rest']:.2f}; "
+        f"{ours.launches:.0f} and {theirs.launches:.0f} launches; "
+        f"{ours.above_weights:.2f} and {theirs.above_weights:.2f} GiB above the weights",
+        flush=True,
+    )
+
+
+def apart(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure, *arguments).result()
+        return process.submit(function, *arguments).result()
 
 
 def line_of(label, costs):
@@ -109,17 +137,29 @@ def main():
     parser.add_argument("--mode", help="ours; the default is predict on the simulator, else tune")
     parser.add_argument("--ours", action="store_true", help="leave torch_npu alone out")
     parser.add_argument("--kernels", type=int, default=0, help="show this many of our costliest")
-    options = parser.parse_args()
+    parser.add_argument("--heads", action="store_true", help="instead, the output head alone")
+    parser.add_argument("--long", action="store_true", help="with --heads, 32,768 tokens too")
+    parser.add_argument("--overhead", action="store_true", help="instead, what is not a matmul")
+    options, simulated = parser.parse_args(), installation.is_simulated()
+    mode = options.mode or ("predict" if simulated else "tune")
     known = EVERY_STEP if options.families or options.only else STEPS
+    known = head_steps.HEADS if options.heads else known
     names = [name for name in known if any(text in name for text in options.only or [""])]
     if not names:
         parser.error(f"no step has such a name; choose from {', '.join(known)}")
-    ways, simulated = WAYS[-1:] if options.ours else WAYS, installation.is_simulated()
+    if options.heads or options.overhead:
+        print(f"All times are {'simulated' if simulated else 'measured'}.")
+        for name in names:
+            apart(measure_head, name, mode, options.long) if options.heads else apart(
+                measure_overhead, name, mode
+            )
+        return
+    ways = WAYS[-1:] if options.ours else WAYS
     print(f"For {', '.join(ways)}: {'simulated ' * simulated}ms; launches; peak GiB.")
     print(f"Then our shares of {', '.join(PARTS)}; and our time over each other's.")
     # Processes would share a card, but each has a simulator of its own.
     threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if simulated else 1)
-    for rows in threads.map(lambda name: measure_apart(name, options.mode, ways), names):
+    for rows in threads.map(lambda name: apart(measure, name, mode, ways), names):
         for label, costs in rows.items():
             print(line_of(label, costs), flush=True)
         for kernel in costs[-1].kernels[: options.kernels]:

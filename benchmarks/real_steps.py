@@ -91,15 +91,6 @@ def log_probs(name, compile_):
     return step
 
 
-def head_operands(name, tokens):
-    fields = MODELS[name][1]
-    features, classes = fields["hidden_size"], fields["vocab_size"]
-    hidden, weight = (
-        torch.empty(rows, features, dtype=DTYPE, device="npu") for rows in (tokens, classes)
-    )
-    return hidden, weight, torch.randint(classes, (tokens,)).to("npu")
-
-
 def prefill(name, compile_, layers=LAYERS):
     model = language_model(name, layers).eval()
     tokens, forward = tokens_for(model, 1, TOKENS), compile_(model)

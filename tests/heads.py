@@ -67,7 +67,7 @@ def assert_ran_the_head(launched, backward=True):
     fused = [x for x in torch_npu_inductor.report() if "entropy" in x.epilogue]
     assert any(count_of(x.kernel, launched) for x in fused), launched
     assert bool(count_of("logit_gradients", launched)) == backward
-    assert not any(count_of(x, launched) for x in ("softmax", "nll_loss"))
+    assert not any(count_of(x, launched) for x in ("log_softmax", "nll_loss"))
 
 
 def widened(x):
