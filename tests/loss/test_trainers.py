@@ -29,10 +29,12 @@ def test_transformers_trainer_follows_the_cpu(model):
     assert found["fused"] == pytest.approx(found["CPU"], rel=1e-4)
 
 
-def test_trls_trainer_with_lora_follows_the_cpu(model, tmp_path):
+def test_trls_trainer_with_lora_follows_the_cpu(model, tmp_path, monkeypatch):
     import datasets
     import peft
     import trl
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
     def history(on_cpu):
         torch.manual_seed(0)

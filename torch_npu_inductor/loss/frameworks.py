@@ -135,7 +135,7 @@ def verl_kernel(theirs: Function) -> Function:
         options = Options(group=name_of(group), sums_ranks=False)
         rows = hidden.reshape(-1, hidden.shape[-1])
         scored = score(rows, weight, None, labels.reshape(-1), 1 / temperature, options)
-        reduce = {"sum": torch.sum, "mean": torch.mean}.get(reduction, lambda x: x)
-        return reduce(scored.log_probs), scored.entropy
+        picked = scored.log_probs
+        return picked if reduction == "none" else getattr(picked, reduction)(), scored.entropy
 
     return linear_cross_entropy

@@ -86,7 +86,9 @@ def score(
         found = _unfused(*rows, factors, options)
     log_probs, entropy, logsumexp, logits, top = found
     return Scored(
-        *(x.view(shape) for x in (log_probs, entropy, logsumexp)),
+        log_probs.view(shape),
+        entropy.view(shape),
+        logsumexp.view(shape),
         logits.view(*shape, weight.shape[0]) if options.returns_logits else logits,
         top.view(shape) if options.finds_top else top,
     )

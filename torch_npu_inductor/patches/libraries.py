@@ -48,13 +48,14 @@ def _has_schema(*parameters: str) -> Callable[[Any], bool]:
     return lambda operator: takes(*parameters)(getattr(operator, "_init_fn", None))
 
 
-def _in(module: str, path: str, *others: Any, why: str) -> tuple[str, Patch]:
-    *owners, name = path.split(".")
+def _in(module: str, path: str, replace: Any, looks_right: Any, why: str) -> tuple[str, Patch]:
+    """`path` is a name in the module, or a class's attribute."""
+    inner, _, name = path.rpartition(".")
 
     def owner() -> Any:
-        return functools.reduce(lambda x, y: getattr(x, y, None), owners, sys.modules[module])
+        return getattr(sys.modules[module], inner, None) if inner else sys.modules[module]
 
-    return module, Patch(path, owner, name, *others, why)  # type: ignore[call-arg]
+    return module, Patch(path, owner, name, replace, looks_right, why)
 
 
 _TORCH = "torch.nn.modules.linear_cross_entropy"

@@ -15,10 +15,10 @@ from torch_npu_inductor.inductor.head.matmuls import Matmul
 
 
 class Link(NamedTuple):
-    """`places` are among the graph's own outputs, of which it has `count`."""
+    """`places` are among the graph's own `outputs`."""
 
     places: list[int]
-    count: int
+    outputs: int
     is_linear: bool
 
     @classmethod
@@ -34,10 +34,10 @@ class Link(NamedTuple):
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Sequence[Any]:
             outputs = list(compiled(*inputs))
-            hidden, weight, *bias = outputs[self.count :]
+            hidden, weight, *bias = outputs[self.outputs :]
             weight = weight if self.is_linear else weight.T
             logits = _Product.apply([outputs[self.places[0]]], hidden, weight, *bias)
-            return [logits if i in self.places else outputs[i] for i in range(self.count)]
+            return [logits if i in self.places else outputs[i] for i in range(self.outputs)]
 
         return run
 

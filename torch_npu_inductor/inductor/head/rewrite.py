@@ -114,7 +114,7 @@ class Rewrite:
         targets = hidden.new_zeros(hidden.size(0), dtype=torch.int64)
         if pick:
             targets = self._spread(proxy, proxy(pick.targets).long(), pick.wide.slices, targets)
-        factors = None
+        factors: Any = None
         if wide.scaling.factor != 1 or wide.per_token:
             factors = hidden.new_full([hidden.size(0)], wide.scaling.factor, dtype=torch.float32)
         for node, divides, scaled in wide.per_token:
@@ -151,10 +151,9 @@ class Rewrite:
 
         if result.name == "loss":
             assert result.ignore_index is not None
-            return cross_entropy(
-                *(of_rows(scored.log_probs), proxy(result.targets).reshape(-1)),
-                *(result.ignore_index, result.reduction, proxy(result.class_weights)),
-            )
+            log_probs, targets = of_rows(scored.log_probs), proxy(result.targets).reshape(-1)
+            weights = proxy(result.class_weights)
+            return cross_entropy(log_probs, targets, result.ignore_index, result.reduction, weights)
         if result.name == "logsumexp":
             return of_rows(scored.logsumexp)
         value = of_rows(scored.log_probs if result.name == "pick" else -scored.entropy)
