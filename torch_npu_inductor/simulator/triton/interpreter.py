@@ -59,6 +59,10 @@ _PROGRAMS_SAMPLED = 4
 _CAST_BY_TORCH = {"bf16", "fp16", "fp8e4nv", "fp8e5"}
 
 
+class Int64(int):
+    """An argument that the kernel's signature makes 64 bits wide, however small it is."""
+
+
 def run(
     kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], timing_only: bool = False
 ) -> Work:
@@ -131,6 +135,8 @@ def _charge(function: str, *operands: Any) -> None:
 def _parameter(parameter: Any, argument: Any) -> Any:
     if parameter.is_constexpr:
         return None if argument is None else tl.constexpr(argument)
+    if isinstance(argument, Int64):
+        return interpreter.interpreter_semantic.scalar_constant(int(argument), tl.int64)
     if parameter.annotation_type and isinstance(argument, int | float):
         dtype = tl.str_to_ty(parameter.annotation_type, None)
         return interpreter.interpreter_semantic.scalar_constant(argument, dtype)
@@ -315,11 +321,14 @@ def _extreme(stock: Any, keeping_nan: Any) -> Callable[..., Any]:
 
 
 class _WithLoopCounters(interpreter.ASTTransformer):
-    """A loop's counter is a tensor, as the compiler has it, unless the loop is unrolled."""
+    """As in the compiler, a counter is a tensor as wide as its bounds, unless it is unrolled."""
 
     def visit_For(self, node: ast.For) -> ast.AST:
         if isinstance(node.target, ast.Name) and "static_range" not in ast.unparse(node.iter):
-            node.body.insert(0, ast.parse(f"{node.target.id} = {node.target.id}").body[0])
+            is_range = ast.unparse(node.iter).startswith(("range(", "tl.range("))
+            bounds = getattr(node.iter, "args", []) if is_range else []
+            zeros = "".join(f" + 0 * {x.id}" for x in bounds if isinstance(x, ast.Name))
+            node.body.insert(0, ast.parse(f"{node.target.id} = {node.target.id}{zeros}").body[0])
         return self.generic_visit(node)
 
 

@@ -51,6 +51,10 @@ class InterpretedKernel:
         with tasks.plain_torch():
             triton_interpreter.rehearse(self.fn, self._tiling(arguments)[0] | arguments)
 
+    def _as_declared(self, values: dict[str, Any]) -> dict[str, Any]:
+        wide = (name for name, kind in self.triton_meta["signature"].items() if kind == "i64")
+        return values | {name: triton_interpreter.Int64(values[name]) for name in wide}
+
     @tasks.hidden_from_dynamo
     def run(self, *args: Any, stream: int, **kwargs: Any) -> None:
         """Launches in order with torch_npu's task queue, as triton-ascend does."""
@@ -67,7 +71,7 @@ class InterpretedKernel:
         def body(run: tasks.Run) -> float:
             known = self._work.get(sizes)
             if not (run.timing_only and known and not known.writes_integers):
-                values = blocks | arguments
+                values = self._as_declared(blocks | arguments)
                 self._work[sizes] = triton_interpreter.run(self.fn, grid, values, run.timing_only)
             return self._work[sizes].time_ns(run.device, arguments)
 
