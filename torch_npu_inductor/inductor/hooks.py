@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
-from torch_npu_inductor.inductor import graph_matmuls, plain_formats
+from torch_npu_inductor.inductor import graph_matmuls, plain_formats, rotary
 from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
@@ -17,6 +17,7 @@ def attach(graph: Any, module: fx.GraphModule) -> None:
     """Call it before `__init__`, which notes where each value is last used: fusion moves nodes."""
     decompose_matmuls(module)
     lazy_signs.compute_in(module.graph)
+    rotary.join_in(module.graph)
     graph.npu_inductor_fusions = Fusions.survey(module.graph)
     graph.run_node = functools.partial(_run_node, graph)
     graph.init_wrapper_code = functools.partial(_init_wrapper_code, graph)

@@ -30,12 +30,15 @@ def is_autotuning() -> bool:
     )
 
 
+def npu_backend() -> str:
+    return os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default")
+
+
 def why_stand_aside() -> str | None:
     """Why matmuls are left wholly to torch_npu's lowerings, if they are."""
     if not is_autotuning():
         return "max-autotune is off: Inductor's max_autotune or max_autotune_gemm is set so"
-    backend = os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default")
-    if backend != "default":
+    if (backend := npu_backend()) != "default":
         return f"torch_npu's {backend} backend lowers matmuls itself"
     return None
 

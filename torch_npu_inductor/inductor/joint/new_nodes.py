@@ -20,6 +20,12 @@ def add_before(place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Nod
     return node
 
 
+def add_after(place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = add_before(place, target, *args, **kwargs)
+    place.append(node)
+    return node
+
+
 def trace(node: fx.Node, beside: fx.Node | None = None) -> None:
     """Gives `node` its fake value."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_npu_inductor.inductor.as_eager.casts import CAST
-from torch_npu_inductor.inductor.as_eager.nodes import value_of
+from torch_npu_inductor.inductor.as_eager.nodes import is_on_npu, value_of
 from torch_npu_inductor.inductor.fusion.matmuls import RESHAPES, are_same
 from torch_npu_inductor.inductor.joint.attention.calls import AttentionCall
 from torch_npu_inductor.inductor.joint.new_nodes import add_before
@@ -56,6 +56,16 @@ class Heads:
                 node = add_before(operand, CAST, node, value_of(cast).dtype)
             self._grouped[operand] = node
         return self._grouped[operand]
+
+
+def copy_whole_slices(graph: fx.Graph) -> None:
+    """With a dynamic length, the gradient of `repeat_kv`'s `[:]` is a copy into zeros."""
+    for node in graph.find_nodes(op="call_function", target=aten.slice_backward.default):
+        part = node.args[0]
+        if is_on_npu(node) and are_same(value_of(part).shape, value_of(node).shape):
+            in_order = {"memory_format": torch.contiguous_format}
+            node.replace_all_uses_with(add_before(node, aten.clone.default, part, **in_order))
+            graph.erase_node(node)
 
 
 def _repeat_of(operand: fx.Node) -> Repeat | None:
