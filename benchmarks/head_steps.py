@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from real_steps import DTYPE, MODELS, TOKENS
 
 import torch_npu_inductor
+from torch_npu_inductor import installation
 from torch_npu_inductor.comparison import kernel_details, runs
 
 HEADS = "Qwen3-0.6B", "Qwen3-8B"
@@ -49,19 +50,32 @@ def cost_of(loss, hidden, weight, targets):
     learned = [x.detach().requires_grad_() for x in (hidden, weight)]
     gc.collect()
     before = torch.npu.memory_allocated()
-    rows, peak = runs.profile(lambda: torch.autograd.grad(loss(*learned, targets), learned), 1)
-    return Cost(ms_of(rows), peak - before - hidden.nbytes - weight.nbytes)
+    ms, peak = measured(lambda: torch.autograd.grad(loss(*learned, targets), learned))
+    return Cost(ms, peak - before - hidden.nbytes - weight.nbytes)
 
 
-def ms_of(rows):
-    return sum(kernel.time_us for kernel in kernel_details.kernel_times(rows, 1)) / 1e3
+def measured(step):
+    """The ms of its kernels, and its peak of memory. The simulator needs only one warm call."""
+    if not installation.is_simulated():
+        rows, peak = runs.profile(step, 10)
+        return sum(x.time_us for x in kernel_details.kernel_times(rows, 10)) / 1e3, peak
+    from torch_npu_inductor.simulator import control
+
+    step()
+    torch.npu.synchronize()
+    gc.collect()
+    torch.npu.reset_peak_memory_stats()
+    before = control.counters()
+    step()
+    torch.npu.synchronize()
+    return (control.counters() - before).busy_us / 1e3, torch.npu.max_memory_allocated()
 
 
 def matmuls_ms(hidden, weight):
     """The product and its two gradients, each as one matmul."""
     grad = hidden.new_empty(len(hidden), len(weight))
     pairs = (hidden, weight.T), (grad, weight), (grad.T, hidden)
-    return [ms_of(runs.profile(functools.partial(torch.mm, *x), 1)[0]) for x in pairs]
+    return [measured(functools.partial(torch.mm, *x))[0] for x in pairs]
 
 
 def lines_of(name, mode, has_long):

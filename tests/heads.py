@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 from compiling import count_of, launches
+from torch._dynamo.backends.debugging import aot_eager
 
 import torch_npu_inductor
+from torch_npu_inductor.inductor import head
 
 # Tests share these, and so their kernels. The classes make a whole chunk and a ragged one.
 BATCH, LENGTH, FEATURES, CLASSES = 2, 11, 32, 3205
@@ -68,6 +70,16 @@ def assert_ran_the_head(launched, backward=True):
     assert any(count_of(x.kernel, launched) for x in fused), launched
     assert bool(count_of("logit_gradients", launched)) == backward
     assert not any(count_of(x, launched) for x in ("log_softmax", "nll_loss"))
+
+
+def rewritten(function, **options):
+    """Through our rewrite and AOTAutograd, but not through Inductor, which takes seconds."""
+    torch._dynamo.reset()
+
+    def backend(module, inputs):
+        return head.compiled_with_heads(module, lambda: aot_eager(module, inputs))
+
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def widened(x):

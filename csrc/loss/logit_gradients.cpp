@@ -170,7 +170,7 @@ class LogitGradients {
 
 // `out` may be `logits`. Their first column is class `first_class`. With no cap, `cap_scale` is 0.
 template <class T>
-__global__ __aicore__ void logit_gradients(__gm__ T* out, __gm__ const T* logits,
+__global__ __vector__ void logit_gradients(__gm__ T* out, __gm__ const T* logits,
                                            __gm__ const int64_t* targets,
                                            __gm__ const float* factors, __gm__ const float* shifts,
                                            __gm__ const float* bases, __gm__ const float* slopes,

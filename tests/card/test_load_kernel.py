@@ -7,6 +7,7 @@ import pytest
 
 from catlass_templates import chip_named
 from torch_npu_inductor import installation
+from torch_npu_inductor.loss import logit_gradients
 from torch_npu_inductor.native import builder
 from torch_npu_inductor.toolchain.bisheng import Bisheng
 from torch_npu_inductor.workbench.source import source_of
@@ -32,9 +33,14 @@ def test_a_kernel_that_names_no_cores_is_given_those_asked_for(tmp_path):
 
 
 @pytest.mark.parametrize("side", ["vector", "host"])
-def test_the_starter_and_its_launch_compile_for_both_sides(side):
+@pytest.mark.parametrize(
+    "kernel",
+    [(RMS_NORM, "rms_norm"), (logit_gradients.SOURCE, "logit_gradients<bfloat16_t>")],
+    ids=["starter", "loss"],
+)
+def test_a_kernel_and_its_launch_compile_for_both_sides(kernel, side):
     as_a_kernel = "#undef __global__\n#define __global__ __attribute__((global))\n"
-    text = as_a_kernel + source_of(RMS_NORM, "rms_norm", "vector", True)[0].text
+    text = as_a_kernel + source_of(*kernel, "vector", True)[0].text
     assert device_rules.violations(text, A2.arch, side)[0] == []
 
 

@@ -41,8 +41,10 @@ def test_every_family_passes(selftest):
     done, report = selftest("--json")
     assert [(k["family"], k["failure"]) for k in report["kernels"] if k["failure"]] == []
     assert (done.exit_code, report["passed"], json.loads(done.stdout)) == (0, True, report)
-    assert len(report["kernels"]) == len(selftest_cases.cases(chip_named(report["chip"])))
-    for kernel in report["kernels"]:
+    *matmuls, loss = report["kernels"]
+    assert len(matmuls) == len(selftest_cases.cases(chip_named(report["chip"])))
+    assert loss["kernel"] == "logit_gradients"
+    for kernel in matmuls:
         assert min(kernel["time_us"], kernel["predicted_us"]) > 0
         assert "_int_mm" in kernel["problem"] or kernel["aten_time_us"] > 0  # The vendor has none.
     assert {"compiler", "patches"} <= {check["name"] for check in report["doctor"]}
@@ -60,7 +62,7 @@ def test_each_fault_fails_its_own_case_and_the_rest_still_run(selftest, monkeypa
     monkeypatch.setattr(selftest_cases, "cases", lambda chip: cases)
     with control.faults(error="catlass_32x16"):
         done, report = selftest()
-    unbuildable, wrecker, sound = report["kernels"]
+    unbuildable, wrecker, sound, _ = report["kernels"]
     assert (done.exit_code, report["passed"], report["simulated"]) == (1, False, True)
     assert "not today" in unbuildable["build"]["output"]
     assert "kernel.cpp" in unbuildable["build"]["command"]

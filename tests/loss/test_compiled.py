@@ -4,25 +4,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import count_of, launches
-from heads import CLASSES, assert_as_exact_as_unfused, assert_ran_the_head, random_head, widened
-from torch._dynamo.backends.debugging import aot_eager
+from heads import (
+    CLASSES,
+    assert_as_exact_as_unfused,
+    assert_ran_the_head,
+    random_head,
+    rewritten,
+    widened,
+)
 
 import torch_npu_inductor
 from torch_npu_inductor import linear_log_probs
-from torch_npu_inductor.inductor import head
 
 # Returned logits that get a gradient of their own add a second product, which is rounded too.
 TWO_GRADIENTS = 2**0.5
-
-
-def rewritten(function, **options):
-    """Through our rewrite and AOTAutograd, but not through Inductor, which takes seconds."""
-    torch._dynamo.reset()
-
-    def backend(module, inputs):
-        return head.compiled_with_heads(module, lambda: aot_eager(module, inputs))
-
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def as_transformers(h, w, y):
@@ -113,6 +108,7 @@ UNFUSED = {
     "before their targets": lambda h, w, y: loss_of(z := F.linear(h, w), z.argmax(-1) * 0),
     "more than one set": lambda h, w, y: loss_of(z := F.linear(h, w), y) + loss_of(z, y // 2),
     "may write": masked_in_place,
+    "`relu` may write": lambda h, w, y: (F.relu(z := F.linear(h, w), True), loss_of(z, y)),
     "`clamp_` comes between": targets_change,
     "go to `mul`": half_detached,
 }
@@ -145,6 +141,31 @@ def test_inductor_takes_any_length_and_spends_nothing_on_unused_logits():
     logits.div_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("loss", [by_log_softmax, linear_log_probs])
+def test_torch_func_keeps_torchs_operators(loss):
+    def gradient(h, w, y):
+        return torch.func.grad(lambda x: loss(x, w, y)[1].sum())(h)
+
+    assert_as_exact_as_unfused(rewritten(gradient), gradient, random_head(), learning=())
+
+
+def test_a_hook_on_the_logits_sees_the_gradient_of_the_loss():
+    def hooked(h, w, y):
+        logits = F.linear(h, w)
+        logits.register_hook(lambda grad: grad * 2)
+        return loss_of(logits, y)
+
+    assert_as_exact_as_unfused(rewritten(hooked), hooked, random_head())
+
+
+def test_a_tuning_file_without_the_head_leaves_the_graph_as_written(tmp_path):
+    with pytest.warns(match="missing or empty"):
+        torch_npu_inductor.enable(mode="strict", tuning_file=tmp_path / "tuning.json")
+    launched = assert_as_exact_as_unfused(rewritten(by_log_softmax), by_log_softmax, random_head())
+    assert "has no entry" in torch_npu_inductor.report()[-1].reason
+    assert not count_of("catlass", launched)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import count_of, run_python
+from compiling import count_of, launches, run_python
 from heads import (
     CLASSES,
     FEATURES,
@@ -20,6 +20,7 @@ from torch._inductor import config
 import torch_npu_inductor
 from torch_npu_inductor import Error, linear_log_probs
 from torch_npu_inductor.loss import logit_gradients
+from torch_npu_inductor.loss.matmuls import Chunk, tuned
 
 
 def unfused(hidden, weight, targets, bias=None, temperature=1.0, softcap=None):
@@ -118,6 +119,19 @@ def test_sums_across_chunks_are_in_float32():
     weight[1:, 1] = 1.0078125
     launched = check((hidden, weight, targets), pick=0, learning=(0,), upstream=torch.tensor(1.0))
     assert count_of("logit_gradients", launched) == 512
+
+
+def test_offsets_do_not_overflow_past_two_billion_logits():
+    hidden, weight, targets = (x[:5].npu() for x in with_logits(torch.arange(5.0), [0, 1, 2, 3, 4]))
+    logits = hidden.new_empty_strided((5, 5), (2**29 + 16, 1))
+    chunk, statistics = Chunk(5, 5, FEATURES, hidden.dtype, False), torch.empty(3, 5, 1).npu()
+    before = launches()
+    tuned(chunk.statistics(False, 0.0), hidden.device)(hidden, weight.T, *statistics, out=logits)
+    ones, shifts = torch.ones(5).npu(), statistics[0, :, 0]
+    tokens = logit_gradients.Tokens(targets, None, shifts, ones, None, -ones)
+    logit_gradients.write(logits, logits, tokens, 0, 0.0)
+    assert_ran_the_head(launches() - before)
+    assert logits[4].tolist() == pytest.approx([*(math.exp(z - 4) for z in range(4)), -1], rel=0.01)
 
 
 def on_npu(head):

@@ -17,6 +17,7 @@ from heads import (
     assert_as_exact_as_unfused,
     assert_ran_the_head,
     random_head,
+    rewritten,
     widened,
 )
 
@@ -73,6 +74,13 @@ def test_a_model_trains_as_it_did_and_has_its_logits_in_evaluation(kind):
         ours, theirs = (model.eval()(**batch()).logits.cpu() for model in (fused, plain))
         assert torch.equal(fused(batch()["input_ids"]).logits.cpu(), theirs)
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_compiler_finds_transformers_loss(kind):
+    plain = model_of(kind, use_cache=False, **FAMILIES[kind])
+    output, wanted = assert_alike(rewritten(copy.deepcopy(plain)), plain)
+    torch.testing.assert_close(output.logits.cpu(), wanted.logits.cpu())
 
 
 def test_the_logits_may_be_kept_and_the_model_stays_whole():

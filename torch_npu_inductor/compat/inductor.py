@@ -27,6 +27,7 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 __all__ = [
     "AlgorithmSelectorCache",
+    "FakeTensor",
     "FloorDiv",
     "HigherOrderOperator",
     "ModularIndexing",

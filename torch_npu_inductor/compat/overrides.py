@@ -54,6 +54,11 @@ def after_each_registration(changed: Callable[[], None], undo: contextlib.ExitSt
     undo.callback(setattr, library, "impl", register)
 
 
+def is_transformed() -> bool:
+    """Whether one of torch.func's transforms is under way."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether forward-mode differentiation, such as `torch.func.jvp`, is following it."""
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

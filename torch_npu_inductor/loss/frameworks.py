@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_inductor.compat import overrides
 from torch_npu_inductor.loss import refusals
 from torch_npu_inductor.loss.head import Options
 from torch_npu_inductor.loss.log_probs import FLOATS, cross_entropy, name_of, score
@@ -24,6 +25,8 @@ def _is_ours(hidden: Tensor, weight: Tensor, reason: str | None = None) -> bool:
         return False
     if hidden.dtype not in FLOATS:
         reason = f"the head has no kernels for {hidden.dtype}"
+    if overrides.is_transformed():
+        reason = "the head has no rules for torch.func"
     if reason and not torch.compiler.is_compiling() and (reason, weight.shape) not in _reported:
         _reported.add((reason, weight.shape))
         refusals.report(hidden.shape[:-1].numel(), weight, reason)

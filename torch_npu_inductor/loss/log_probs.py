@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_inductor.compat import overrides
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.loss import head
 from torch_npu_inductor.loss import targets as target_checks
@@ -80,7 +81,8 @@ def score(
         bias,
         targets.reshape(-1).long(),
     )
-    if device.type == "npu" and hidden.dtype in FLOATS and hidden.numel():
+    is_ours = device.type == "npu" and hidden.dtype in FLOATS and not overrides.is_transformed()
+    if is_ours and hidden.numel():
         found = HEAD(*rows, factors, *options._replace(budget=head.budget()))
     else:
         found = _unfused(*rows, factors, options)
@@ -161,10 +163,10 @@ def _unfused(
     factors: Tensor | None,
     options: Options,
 ) -> tuple[Tensor, ...]:
-    """For other devices, float64, and no tokens."""
+    """For other devices, float64, torch.func, and no tokens."""
     if hidden.numel():
         _require(not options.group, "A sharded vocabulary needs 16-bit or float32 tensors on npu")
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or overrides.is_transformed()):
         target_checks.check(targets, weight.shape[0], options.ignore_index)
     logits = torch.nn.functional.linear(hidden, weight, bias)
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from catlass_templates.graph.fusion import Computation, Fusion, Input, Store
 from catlass_templates.graph.operations import SOFTMAX
 from torch_npu_inductor import eager, settings
 from torch_npu_inductor.eager.winners import Winners
-from torch_npu_inductor.ops import Tensors, epilogues, operator_for
+from torch_npu_inductor.ops import epilogues
 from torch_npu_inductor.ops.operands import dtype_name
 from torch_npu_inductor.tuning import size_ranges
 
@@ -91,7 +92,10 @@ def _winners(chosen: settings.Settings, serving: eager.Serving | None) -> Winner
 
 def _on_vendor(problem: Computation, *inputs: Tensor, out: Tensor) -> None:
     if isinstance(problem, Problem):
-        return operator_for(problem).compute(problem, Tensors.of(problem, (out, *inputs)))
+        a, b, *bias = inputs
+        wide: Any = {"out_dtype": out.dtype} if problem.out_dtype else {}
+        torch.addmm(*bias, a, b, **wide, out=out) if bias else torch.mm(a, b, out=out)
+        return
     tensors = out, *inputs
     _on_vendor(problem.matmuls[0], *inputs[: 2 + bool(problem.matmuls[0].bias)], out=out)
     factors = tensors[-len(SOFTMAX) - len(problem.inputs) : -len(SOFTMAX)]

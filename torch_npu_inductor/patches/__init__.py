@@ -88,7 +88,8 @@ def declared() -> tuple[Patch, ...]:
 
 
 def _of_libraries(modules: Collection[str] = libraries.MODULES) -> list[Patch]:
-    return [] if _version_problem() else libraries.patches(modules)
+    # The losses need no compiler, and so take any release that eager mode does.
+    return libraries.patches({*modules} - {libraries.GENERATION} if _version_problem() else modules)
 
 
 @contextlib.contextmanager

@@ -58,6 +58,7 @@ def _in(module: str, path: str, replace: Any, looks_right: Any, why: str) -> tup
     return module, Patch(path, owner, name, replace, looks_right, why)
 
 
+GENERATION = "transformers.generation.utils"
 _TORCH = "torch.nn.modules.linear_cross_entropy"
 _OPERANDS = "input", "linear_weight", "target", "linear_bias", "weight"
 _TRL = (
@@ -65,7 +66,7 @@ _TRL = (
 )
 _PATCHES = (
     _in(
-        "transformers.generation.utils",
+        GENERATION,
         "GenerationMixin._valid_auto_compile_criteria",
         _also_on_npu,
         takes("self", "model_kwargs", "generation_config"),

@@ -75,7 +75,7 @@ def _try_kernels(report: dict[str, Any], output: Path) -> "list[Verdict]":
     report.update(chip=manager.name, simulated=manager.simulated)
     report.update(runtime=toolchain.runtime_version(), toolchain=toolchain.identity())
     cases, verdicts = selftest_cases.cases(manager.chip), []
-    with progress("Trying every kernel family", len(cases)) as advance:
+    with progress("Trying every kernel family", len(cases) + 1) as advance:
         for verdict in selftest_run.verdicts(cases, manager):
             verdicts.append(verdict)
             report["kernels"].append(dataclasses.asdict(verdict))

@@ -13,6 +13,7 @@ from torch_npu_inductor import toolchain
 from torch_npu_inductor.cli.health.selftest_cases import Case
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
+from torch_npu_inductor.loss import logit_gradients
 from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.runtime.build_failures import KernelWarning
@@ -49,8 +50,20 @@ def verdicts(cases: Sequence[Case], manager: DeviceManager) -> Iterator[Verdict]
         builds = [builders.submit(choice.build) for choice in choices]
         for case, choice, build in zip(cases, choices, builds, strict=True):
             yield _judge(case, choice, build, manager)
+        yield _judge_the_loss(manager)  # Last, since no worker shields this process from it.
     finally:
         builders.close()
+
+
+def _judge_the_loss(manager: DeviceManager) -> Verdict:
+    """Its one kernel that is no matmul is checked, but not timed."""
+    verdict = Verdict("gradients of logits", "a bfloat16 sample", "logit_gradients", None)
+    try:
+        kernel = logit_gradients.load(torch.bfloat16)
+        verdict.failure = logit_gradients.fault_of(kernel, torch.bfloat16, manager.device)
+    except RuntimeError as error:  # As a build, a launch and a fault on the device all raise.
+        verdict.failure = f"{type(error).__name__}: {error}"
+    return verdict
 
 
 def _judge(

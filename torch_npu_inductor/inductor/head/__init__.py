@@ -32,8 +32,9 @@ def compiled_with_heads(module: Any, compile_graph: Callable[[], Compiled]) -> C
     """Rewrites `module`, and then calls `compile_graph`."""
     is_plain = isinstance(module, fx.GraphModule) and not (config.cpp_wrapper or config.fx_wrapper)
     is_ours = switches.why_stand_aside() is None and switches.fuses_epilogues()
-    if not (is_plain and is_ours and is_called_by_dynamo()):
+    if not (is_plain and is_ours and is_called_by_dynamo()) or calls.has_transforms(module.graph):
         return compile_graph()
+    size = len(module.graph.nodes)
     matmuls.split_linear_cross_entropy(module.graph)
     links = []
     for matmul, losses in matmuls.heads_in(module.graph).items():
@@ -42,7 +43,8 @@ def compiled_with_heads(module: Any, compile_graph: Callable[[], Compiled]) -> C
         except Unfollowed as reason:
             if losses != {"logsumexp"}:  # That alone is an epilogue.
                 refusals.report(_tokens_of(matmul), matmul.rows_of_weight, str(reason))
-    module.recompile()
+    if len(module.graph.nodes) != size:
+        module.recompile()
     compiled = compile_graph()
     for link in reversed(links):
         compiled = link.around(compiled)

@@ -1,5 +1,6 @@
 """Reads the calls of a graph as Dynamo recorded them, before autograd."""
 
+import inspect
 import operator
 import re
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from torch_npu_inductor.inductor.as_eager.nodes import value_of
 
 _OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor imatmul setitem"
 _IN_PLACE = {getattr(operator, name) for name in _OPERATORS.split()}
+_WATCHING = "setitem", "register_hook", "retain_grad"
+_TRANSFORMS = re.compile("functorch|forward_ad|dual")
 _RANDOM = re.compile("rand|multinomial|bernoulli|dropout")
 
 
@@ -46,18 +49,30 @@ def storages_of(*nodes: Any) -> set[torch.UntypedStorage]:
 
 
 def written_by(node: fx.Node) -> set[torch.UntypedStorage]:
-    """All that it may write to."""
+    """All that it may write to, or whose gradient it may look at."""
     name, target = name_of(node), node.target
-    if target in _IN_PLACE or name.endswith("_") or name == "setitem" or node.kwargs.get("inplace"):
-        return storages_of(node.args[:1]) | (
-            storages_of(node) if tensor_of(node) is not None else set()
-        )
+    if target in _IN_PLACE or name.endswith("_") or name in _WATCHING or _has_inplace_set(node):
+        return storages_of(node.args[:1], node)
     if "out" in node.kwargs:
         return storages_of(node.kwargs["out"])
     if isinstance(target, OpOverload) and not node.is_impure():
         return set()
     is_opaque = isinstance(target, HigherOrderOperator) or (not name and node.op.startswith("call"))
     return storages_of(node.all_input_nodes) if is_opaque else set()
+
+
+def _has_inplace_set(node: fx.Node) -> bool:
+    if not inspect.isfunction(node.target):
+        return False
+    names = list(inspect.signature(node.target).parameters)
+    return "inplace" in names and bool(argument(node, names.index("inplace"), "inplace"))
+
+
+def has_transforms(graph: fx.Graph) -> bool:
+    """Whether it uses torch.func or forward-mode derivatives, for which the head has no rules."""
+    called = (node.target for node in graph.nodes if node.op == "call_function")
+    names = (f"{getattr(x, '__module__', '')}.{getattr(x, '__name__', '')}" for x in called)
+    return any(map(_TRANSFORMS.search, names))
 
 
 def is_random(node: fx.Node) -> bool:

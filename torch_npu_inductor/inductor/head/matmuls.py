@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from torch_npu_inductor.compat.inductor import FakeTensor
 from torch_npu_inductor.inductor.as_eager.nodes import value_of
 from torch_npu_inductor.inductor.head.calls import argument, name_of, tensor_of
 from torch_npu_inductor.inductor.head.new_nodes import emitting
@@ -81,6 +82,8 @@ def _read(node: fx.Node) -> Matmul | None:
     hidden, weight, bias = operands
     value = value_of(node)
     if value_of(weight).dim() != 2 or value.dim() < 2 or value.device.type != "npu":
+        return None
+    if not all(isinstance(value_of(x), FakeTensor) for x in operands if x):  # A DTensor, say.
         return None
     is_row = bias is None or value_of(bias).shape == value.shape[-1:]
     return Matmul(node, hidden, weight, bias, name == "linear") if is_row else None
