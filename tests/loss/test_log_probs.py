@@ -19,7 +19,7 @@ from torch._inductor import config
 
 import torch_npu_inductor
 from torch_npu_inductor import Error, linear_log_probs
-from torch_npu_inductor.loss import logit_gradients
+from torch_npu_inductor.loss import logit_gradients, matmuls
 from torch_npu_inductor.loss.matmuls import Chunk, tuned
 
 
@@ -56,8 +56,8 @@ def test_each_token_has_its_own_upstream_gradient(keeps_logits, pick):
     head = random_head()
     head.targets[0, :3] = torch.tensor([-100, 0, CLASSES - 1])
     launched = check(head, pick)
-    matmuls_of_a_chunk = count_of("catlass", launched) / count_of("logit_gradients", launched)
-    assert matmuls_of_a_chunk == (3 if keeps_logits else 4)
+    matmuls = count_of("catlass", launched) - count_of("_fused", launched)
+    assert matmuls == count_of("logit_gradients", launched) * (2 if keeps_logits else 3)
 
 
 @pytest.mark.parametrize("temperature", [0.7, torch.tensor([[0.5], [2.0]])], ids=["one", "each"])
@@ -69,7 +69,13 @@ def test_a_bias_a_cap_and_a_temperature(temperature):
 @pytest.mark.parametrize("learning", [(0,), (1,), ()], ids=["frozen head", "frozen input", "none"])
 def test_only_what_is_needed_is_computed(learning):
     launched = check(random_head(), learning=learning)
-    assert count_of("catlass", launched) == 2 * (1 + len(learning))
+    assert count_of("catlass", launched) - count_of("_fused", launched) == 2 * len(learning)
+
+
+@pytest.mark.parametrize("suits", [True, False])
+def test_logits_that_are_kept_take_one_launch_if_the_kernel_suits_them(monkeypatch, suits):
+    monkeypatch.setattr(matmuls, "_keeps_its_pace", lambda *_: suits)
+    assert count_of("_fused", check(random_head())) == (1 if suits else 2)
 
 
 def with_logits(logits, targets, dtype=torch.bfloat16):

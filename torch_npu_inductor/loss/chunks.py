@@ -14,7 +14,7 @@ from catlass_templates.graph.operations import SOFTMAX
 from torch_npu_inductor.compat import overrides, process_groups
 from torch_npu_inductor.device.formats import in_plain_format
 from torch_npu_inductor.loss import logit_gradients, targets
-from torch_npu_inductor.loss.matmuls import Chunk, tuned
+from torch_npu_inductor.loss.matmuls import Chunk, suits, tuned
 
 # They tune, and one waits for the host.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -33,15 +33,18 @@ def width_for(tokens: int, classes: int, features: int, itemsize: int, budget: i
     return min(width, classes)
 
 
-def merged(shifts: Tensor, log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`SOFTMAX` of a whole vocabulary, from a row for each of its parts."""
+def _merged(statistics: Tensor) -> Tensor:
+    """`SOFTMAX` of a whole vocabulary, from a row of each for each of its parts."""
+    shifts, log_sums, entropies = statistics
+    if len(shifts) == 1:
+        return statistics[:, 0]
     shift = shifts.amax(0)
     logs = (shifts - shift) + log_sums
     masses = logs.exp()
     total = masses.sum(0)
     weighted = torch.where(masses == 0, 0, masses * (entropies - logs)).sum(0)
     log_sum = total.log()
-    return shift, log_sum, log_sum + weighted / total
+    return torch.stack([shift, log_sum, log_sum + weighted / total])
 
 
 @torch.library.custom_op("npu_inductor::head_forward", mutates_args=(), tags=_TAGS)
@@ -58,16 +61,22 @@ def forward(
     finds_top: bool,
     group: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The logits if kept; `SOFTMAX` of each part of the vocabulary; the `wanted` classes' logits;
-    the best class of each part if asked for; and with a `group`, the targets within this shard."""
+    """The logits if kept; their `SOFTMAX`; the `wanted` classes' logits; each token's best class
+    if asked for; and with a `group`, the targets as this shard numbers them."""
     hidden, weight, wanted = map(_dense, (hidden, weight, wanted))
     (tokens, features), classes = hidden.shape, len(weight)
     shards = process_groups.named(group) if group else None
     first_class, all_classes = _place_in(shards, classes, hidden.device) if group else (0, classes)
     with overrides.no_autocast(), targets.checked(wanted, all_classes, ignore_index):
         own = wanted - first_class if group else wanted
-        shape = Chunk(tokens, width, features, hidden.dtype, bias is not None)
-        multiply = tuned(shape.statistics(factors is not None, cap_scale), hidden.device)
+        of_chunk, of_all = (
+            Chunk(tokens, n, features, hidden.dtype, bias is not None).statistics(
+                factors is not None, cap_scale
+            )
+            for n in (width, classes)
+        )
+        multiply = tuned(of_chunk, hidden.device)
+        width = classes if keeps_logits and suits(of_all, of_chunk, hidden.device) else width
         logits = hidden.new_empty(tokens, classes if keeps_logits else width)
         parts = list(_parts(weight, bias, width))
         statistics = hidden.new_empty(len(SOFTMAX), len(parts), tokens, dtype=torch.float32)
@@ -87,13 +96,15 @@ def forward(
         else:
             of_targets = torch.cat(picked, 1).gather(1, columns // width)[:, 0]
             logits = hidden.new_empty(0)
+        top = torch.stack(tops).gather(0, statistics[0].argmax(0, True))[0] if finds_top else None
+        statistics = _merged(statistics)
         if group:
             of_targets = torch.where(own == columns[:, 0], of_targets, 0)
             dist.all_reduce(of_targets, group=shards)
             whole = statistics.new_empty(dist.get_world_size(shards) * len(SOFTMAX), tokens)
-            dist.all_gather_into_tensor(whole, torch.stack(merged(*statistics)), shards)
-            statistics = whole.view(-1, len(SOFTMAX), tokens).transpose(0, 1).contiguous()
-    top = torch.stack(tops) if finds_top else wanted.new_empty(0)
+            dist.all_gather_into_tensor(whole, statistics, shards)
+            statistics = _merged(whole.view(-1, len(SOFTMAX), tokens).transpose(0, 1))
+    top = wanted.new_empty(0) if top is None else top
     return logits, statistics, of_targets, top, own if group else wanted.new_empty(0)
 
 
@@ -112,13 +123,11 @@ def _(
     group: str | None,
 ) -> tuple[Tensor, ...]:
     tokens, classes = hidden.shape[0], weight.shape[0]
-    parts = (classes + width - 1) // width
-    rows = dist.get_world_size(process_groups.named(group)) if group else parts
     return (
         hidden.new_empty((tokens, classes) if keeps_logits else (0,)),
-        hidden.new_empty(len(SOFTMAX), rows, tokens, dtype=torch.float32),
+        hidden.new_empty(len(SOFTMAX), tokens, dtype=torch.float32),
         hidden.new_empty(tokens),
-        wanted.new_empty((parts, tokens) if finds_top else (0,)),
+        wanted.new_empty(tokens if finds_top else 0),
         wanted.new_empty(tokens if group else 0),
     )
 

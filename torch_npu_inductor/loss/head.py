@@ -70,11 +70,10 @@ class _Head(torch.autograd.Function):
         keeps = options.returns_logits or (
             is_training and bool(tokens * classes * itemsize <= options.budget)
         )
-        logits, parts, scores, tops, own = chunks.forward(
+        logits, (shift, log_sum, entropy), scores, top, own = chunks.forward(
             *(hidden, weight, bias, targets, factors, options.cap_scale, options.ignore_index),
             *(width, keeps, options.finds_top, options.group),
         )
-        shift, log_sum, entropy = chunks.merged(*parts)
         scores = (scores.float() * options.cap_scale).tanh() if options.cap_scale else scores
         scores = scores if factors is None else scores * factors
         log_probs = (scores - shift).clamp(max=0) - log_sum
@@ -83,7 +82,6 @@ class _Head(torch.autograd.Function):
         own, is_ignored = own if options.group else targets, None
         if options.ignore_index is not None:
             is_ignored = targets == options.ignore_index
-        top = tops.gather(0, parts[0].argmax(0, True))[0] if options.finds_top else tops
         ctx.save_for_backward(
             *(hidden, weight, bias, logits if keeps else None, own, is_ignored, factors),
             *(shift, log_sum, entropy, log_probs),

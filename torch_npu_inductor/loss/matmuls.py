@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from catlass_templates import DType, Problem, Strides
+from catlass_templates import Chip, DType, MatmulConfig, Problem, Strides, candidates
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.graph.fusion import Computation, Fusion, Input, Store
 from catlass_templates.graph.operations import SOFTMAX
 from torch_npu_inductor import eager, settings
-from torch_npu_inductor.eager.winners import Winners
+from torch_npu_inductor.device import DeviceManager
+from torch_npu_inductor.eager.winners import Winner, Winners
 from torch_npu_inductor.ops import epilogues
 from torch_npu_inductor.ops.operands import dtype_name
 from torch_npu_inductor.tuning import size_ranges
@@ -25,6 +26,7 @@ from torch_npu_inductor.tuning import size_ranges
 _TOKENS = (64, 256, 1024, 4096)
 _ROWS_AT_ONCE = 1024  # Where torch's operators need float32 copies.
 _PER_ROW = Strides(0, 1, 1)
+_WORTH_FEWER_LAUNCHES = 1.02
 
 Launch = Callable[..., None]
 """Takes a matmul's tensors in the order of a launch, but the first as `out=`."""
@@ -76,10 +78,34 @@ class Chunk:
 
 
 def tuned(problem: Computation, device: torch.device) -> Launch:
-    winner = _winners(settings.current(), eager.current).find(problem, device)
+    winner = _winner(problem, device)
     if winner.launcher and winner.kernel:
         return winner.launcher
     return functools.partial(_on_vendor, problem)
+
+
+def suits(whole: Fusion, chunk: Fusion, device: torch.device) -> bool:
+    """Whether the winner of a `chunk` is expected to be as fast on the `whole` vocabulary.
+
+    To tune that itself would take several copies of the logits, in the middle of a step.
+    """
+    kernel = _winner(chunk, device).kernel
+    return bool(kernel and _keeps_its_pace(kernel.name, whole, chunk, DeviceManager(device).chip))
+
+
+@functools.lru_cache(maxsize=64)
+def _keeps_its_pace(name: str, whole: Fusion, chunk: Fusion, chip: Chip) -> bool:
+    config = next((x for x in candidates(chunk, chip).fitting if x.name == name), None)
+    if not isinstance(config, MatmulConfig) or config.why_not(whole, chip):
+        return False
+    if config.repack or config.splits > 1:  # Their workspaces grow with the vocabulary.
+        return False
+    of_whole, of_chunk = (config.predicted_us(x, chip) / x.matmuls[0].n for x in (whole, chunk))
+    return of_whole <= _WORTH_FEWER_LAUNCHES * of_chunk
+
+
+def _winner(problem: Computation, device: torch.device) -> Winner:
+    return _winners(settings.current(), eager.current).find(problem, device)
 
 
 @functools.lru_cache(maxsize=1)
