@@ -19,6 +19,13 @@ struct Mask {
 Mask ResolveMask(Core& core, const Lanes& lanes);
 void ChargeVector(Core& core, float cycles);
 
+// The next repeat that must be looked at. Addresses grow from repeat to repeat, so where only their
+// bounds matter, the last two stand for all. In counter mode the very last may be short.
+inline uint64_t NextRepeat(const Core& core, uint64_t repeat, uint64_t repeats) {
+  const bool needs_each = core.computes || core.checks || core.inserts_sync;
+  return needs_each || repeat + 2 >= repeats ? repeat + 1 : repeats - 2;
+}
+
 // Starts an instruction on the vector pipe whose operands are all in UB.
 void StartVector(Core& core, std::initializer_list<Ref> operands);
 void RequireType(const Core& core, Type type, std::initializer_list<Type> types);

@@ -95,7 +95,8 @@ void ReduceGroups(const char* name, ReduceType kind, Group group, Ref dst, Ref s
         group == Group::kPair ? 2 : sweep.width / (group == Group::kBlock ? 8 : 1);
     const uint64_t bytes = reducer.BytesOf(order), repeat_bytes = sweep.width / length * bytes;
     Partial partials[kRepeatBytes / 2];
-    for (uint64_t repeat = 0; repeat < sweep.repeats; ++repeat) {
+    for (uint64_t repeat = 0; repeat < sweep.repeats;
+         repeat = NextRepeat(core, repeat, sweep.repeats)) {
       reducer.FoldRepeat(core, sweep, src, repeat, length, partials);
       for (uint64_t first = 0; first < sweep.width; first += length) {
         bool chosen = false;

@@ -72,7 +72,7 @@ void ComputeStrided(Core& core, const VectorCall& call, const Ref operands[3], c
     RequireStride(repeats, "a repeat stride", lanes.repeat_stride[i], 0, copies ? 4095 : 255);
   }
   const uint64_t per_block = width / 8;
-  for (uint64_t repeat = 0; repeat < repeats; ++repeat) {
+  for (uint64_t repeat = 0; repeat < repeats; repeat = NextRepeat(core, repeat, repeats)) {
     Stripe stripe{};
     for (uint64_t lane = 0; lane < width; ++lane) {
       if (mask.counts ? repeat * width + lane >= mask.low : !mask.Has(lane)) continue;
