@@ -65,6 +65,8 @@ class Problem:
 
     A grouped matmul cuts the axis `grouped_along` into `batch` groups. Its group list has their
     ends or, with `lists_sizes`, their sizes.
+
+    If it is `batch_invariant`, its kernel sums along k in the one order that its dtype and k fix.
     """
 
     op: str
@@ -87,6 +89,7 @@ class Problem:
     grouped_along: Literal["m", "k"] | None = None
     lists_sizes: bool = False
     b_format: Format = Format.ND
+    batch_invariant: bool = False
 
     @property
     def is_plain(self) -> bool:

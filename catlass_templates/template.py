@@ -78,7 +78,7 @@ class Template(ABC):
 
     def takes(self, problem: object) -> bool:
         """Whether it is asked for configs at all. Override it to be given a `Fusion` too, say."""
-        return isinstance(problem, Problem) and problem.is_plain
+        return isinstance(problem, Problem) and problem.is_plain and not problem.batch_invariant
 
     @abstractmethod
     def configs(self, problem: Problem, chip: Chip) -> Iterable[KernelConfig]:

@@ -34,6 +34,7 @@ class Settings:
     share_tuning: bool = False
     verbose: bool = False
     eager: bool = False
+    batch_invariant: bool = False
     logits_budget_gib: float = 2.0
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class Settings:
         memory = self.logits_budget_gib
         is_memory = type(memory) in (int, float) and 0 <= memory <= 1 << 20
         require("logits_budget_gib", is_memory, "Give a number of GiB, such as 0.5")
-        for name in ("exhaustive", "warm_l2", "fuse_epilogues", "share_tuning", "verbose", "eager"):
+        for name in (each.name for each in dataclasses.fields(self) if each.type is bool):
             require(name, isinstance(getattr(self, name), bool), "Give True or False")
         are_sizes = isinstance(sizes, Sequence) and all(map(_is_count, sizes))
         require("dynamic_m", are_sizes, "Give a list of sizes, such as [16, 512]")
@@ -93,8 +94,9 @@ def changed(**changes: Any) -> Settings:
 
 
 def is_batch_invariant() -> bool:
-    """Whether vLLM was asked for results that do not depend on the batch. It takes any integer."""
-    return os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lstrip("+-0").isdigit()
+    """vLLM's variable takes any integer. It is read each time, as vllm-ascend may set it late."""
+    is_set = os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lstrip("+-0").isdigit()
+    return is_set or current().batch_invariant
 
 
 def use(settings: Settings | None) -> None:

@@ -6,7 +6,7 @@ from torch_npu_inductor import settings
 def register() -> None:
     """In eager mode, has vLLM build Qwen3 with its gate, up projection and SwiGLU in one kernel."""
     chosen = settings.current()
-    if chosen.eager and chosen.fuse_epilogues and not settings.is_batch_invariant():
+    if chosen.eager and chosen.fuse_epilogues:
         from vllm import ModelRegistry
 
         # By name, so that no process imports a model that it does not build.

@@ -8,6 +8,7 @@ import msgspec
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost import predicted_us
+from catlass_templates.gemm import invariance
 from catlass_templates.gemm.epilogue import epilogue
 from catlass_templates.gemm.form import Form, Part
 from catlass_templates.gemm.main_loop import main_loop
@@ -72,7 +73,7 @@ class MatmulConfig(Tiling, KernelConfig):
 
     def why_not(self, problem: Computation, chip: Chip) -> str | None:
         form = Form.of(problem)
-        if reason := form.refusal or self._why_illegal():
+        if reason := form.refusal or self._why_illegal() or invariance.why_not(form, self):
             return reason
         return next((part.refusal for part in self._parts(form, chip) if part.refusal), None)
 

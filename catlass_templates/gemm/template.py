@@ -5,7 +5,7 @@ from typing import Any
 
 from catlass_templates.chips import Chip
 from catlass_templates.cost import ranked
-from catlass_templates.gemm import float_space, scaled_space
+from catlass_templates.gemm import float_space, invariance, scaled_space
 from catlass_templates.gemm.config import MatmulConfig
 from catlass_templates.gemm.float_space import changed
 from catlass_templates.gemm.form import Form
@@ -27,7 +27,8 @@ class MatmulTemplate(Template):
     def configs(self, problem: Computation, chip: Chip) -> list[MatmulConfig]:
         form = Form.of(problem)
         suffix = _suffix(form)
-        considered = () if form.refusal else dict.fromkeys(_tilings(form, chip))
+        tilings = () if form.refusal else _tilings(form, chip)
+        considered = dict.fromkeys(invariance.nearest(form, x) for x in tilings)
         fitting = [changed(x, suffix=suffix) for x in considered if not x.why_not(problem, chip)]
         # One that is refused still says why.
         return ranked(fitting, problem, chip) or [MatmulConfig(32, 32, 64, 64, suffix=suffix)]

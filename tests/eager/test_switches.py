@@ -7,7 +7,6 @@ import pytest
 import torch
 from compiling import ONLY_CATLASS, assert_matches, count_of, launches, seeded
 from eager_mode import CAN_COMPILE, needs_compile, on_device, run_and_check
-from torch._inductor import config
 from torch.autograd import forward_ad
 
 import catlass_templates
@@ -104,23 +103,12 @@ def test_a_custom_operator_runs_no_kernel_of_ours_where_a_switch_forbids_it(monk
         assert count() == 0
     with monkeypatch.context() as patch:
         patch.setenv("VLLM_BATCH_INVARIANT", "1")
-        assert count() == 0
+        reported = len(report())
+        count()
+        assert "depend on the batch" in report()[reported].candidates[0].rejected
     assert count() == 1
     disable()
     assert count() == 0
-
-
-@needs_compile
-def test_under_batch_invariance_the_vendor_runs_eagerly_and_compiled(monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    x, w = seeded(1, 48), seeded(48, 40)
-    run_and_check(torch.mm, x, w).assert_ran_aten("VLLM_BATCH_INVARIANT")
-    enable(eager=False)
-    with config.patch(max_autotune_gemm_backends="ATEN,TRITON,CATLASS"):
-        compiled = torch.compile(lambda x, w: (x @ w).relu(), mode="max-autotune-no-cudagraphs")
-        run = run_and_check(compiled, x, w, reference=lambda x, w: (x @ w).relu())
-    run.assert_ran_aten("VLLM_BATCH_INVARIANT")
-    assert run.launched["aten::mm"] == 1
 
 
 def pinned(path, problem, name, fields):

@@ -28,7 +28,7 @@ from torch_npu_inductor.tuning.offer import Offer
 from torch_npu_inductor.tuning.store import differences
 from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 from torch_npu_inductor.tuning.tunables import tunable_for
-from torch_npu_inductor.tuning.tuner import Decision, Tuner
+from torch_npu_inductor.tuning.tuner import Decision, Tuner, as_asked
 
 _DETERMINISTIC = "deterministic algorithms are on, which forbids choosing by measurement"
 _HELD_UP = "another thread is tuning it, and waits for its own stream"
@@ -89,7 +89,7 @@ class Winners:
                 variable.set(value)
             changes: Any = {"has_compiler": isinstance(problem, Problem), "way_in": "eager"}
             offer = dataclasses.replace(switches.offer(), **changes, is_optional=self._is_optional)
-            return self._find(_with_one_row_plain(problem), DeviceManager(device), offer)
+            return self._find(as_asked(_with_one_row_plain(problem)), DeviceManager(device), offer)
 
         with as_on_a_new_thread():
             return self._context.copy().run(with_own_switches)
@@ -114,7 +114,8 @@ class Winners:
                 return winner
         with self._lock:
             why_not = self._budget.why_not(bucket)
-        if why_not and self._remoteness(bucket, manager) == math.inf:
+        may_pass_over = not first_matmul(problem).batch_invariant
+        if why_not and may_pass_over and self._remoteness(bucket, manager) == math.inf:
             return self._passed_over(bucket, manager, why_not)
         if offer.needs_rows_alike and self._settings.mode == "tune":
             why_not = _DETERMINISTIC

@@ -46,7 +46,7 @@ def key_for(graph: torch.fx.GraphModule | None, example_inputs: Sequence[Any]) -
     ]
     if switches.is_autotuning():
         parts += [sorted(backends()), switches.CatlassSwitches.read()]
-        parts += [switches.allows_hf32(), switches.fuses_epilogues()]
+        parts += [switches.allows_hf32(), switches.fuses_epilogues(), settings.is_batch_invariant()]
         parts += hints.formats_of(example_inputs)
     return repr(parts)
 

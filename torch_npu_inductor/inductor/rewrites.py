@@ -8,6 +8,7 @@ import torch
 
 from catlass_templates.operands import needs_epilogue
 from catlass_templates.problem import Format
+from torch_npu_inductor import settings
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.compat.inductor import V, ir, lowering
 from torch_npu_inductor.inductor import fusion
@@ -82,7 +83,7 @@ class Sum:
 
 def without_bias(site: Site) -> Site | None:
     """The bare product, where Inductor would have had the next kernel add the bias."""
-    if not _has_kept_bias():
+    if not _has_kept_bias() or settings.is_batch_invariant():
         return None
     return Site(
         dataclasses.replace(site.problem, op="mm", bias=None, alpha=1.0, beta=1.0),

@@ -81,6 +81,8 @@ def tuned(problem: Computation, device: torch.device) -> Launch:
     winner = _winner(problem, device)
     if winner.launcher and winner.kernel:
         return winner.launcher
+    if isinstance(problem, Fusion):
+        return functools.partial(_unfused, problem, tuned(problem.matmuls[0], device))
     return functools.partial(_on_vendor, problem)
 
 
@@ -116,14 +118,17 @@ def _winners(chosen: settings.Settings, serving: eager.Serving | None) -> Winner
     return Winners(as_given, *caller, is_optional=True)
 
 
-def _on_vendor(problem: Computation, *inputs: Tensor, out: Tensor) -> None:
-    if isinstance(problem, Problem):
-        a, b, *bias = inputs
-        wide: Any = {"out_dtype": out.dtype} if problem.out_dtype else {}
-        torch.addmm(*bias, a, b, **wide, out=out) if bias else torch.mm(a, b, out=out)
-        return
+def _on_vendor(problem: Problem, a: Tensor, b: Tensor, *bias: Tensor, out: Tensor) -> None:
+    wide: Any = {"out_dtype": out.dtype} if problem.out_dtype else {}
+    if bias:
+        torch.addmm(*bias, a, b, **wide, out=out)
+    else:
+        torch.mm(a, b, out=out)
+
+
+def _unfused(problem: Fusion, multiply: Launch, *inputs: Tensor, out: Tensor) -> None:
     tensors = out, *inputs
-    _on_vendor(problem.matmuls[0], *inputs[: 2 + bool(problem.matmuls[0].bias)], out=out)
+    multiply(*inputs[: 2 + bool(problem.matmuls[0].bias)], out=out)
     factors = tensors[-len(SOFTMAX) - len(problem.inputs) : -len(SOFTMAX)]
     (scores,) = problem.stores[-1].node.args
     for first in range(0, len(out), _ROWS_AT_ONCE):

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -29,6 +30,39 @@ def _also_on_npu(may_compile: Callable[..., bool]) -> Callable[..., bool]:
         return may_compile(model, model_kwargs, generation_config)
 
     return check
+
+
+def _serves_matmuls() -> bool:
+    from torch_npu_inductor.tuning import switches
+
+    return settings.current().eager and "CATLASS" in switches.backends()
+
+
+def _without_matmuls(register: Callable[[], None]) -> Callable[[], None]:
+    @functools.wraps(register)
+    def register_others() -> None:
+        impl, left_out = torch.library.Library.impl, _INVARIANT_MATMULS if _serves_matmuls() else ()
+
+        def unless_left_out(library: Any, name: str, *args: Any, **kwargs: Any) -> None:
+            if name not in left_out:
+                impl(library, name, *args, **kwargs)
+
+        with mock.patch.object(torch.library.Library, "impl", unless_left_out):
+            register()
+
+    return register_others
+
+
+def _keeping_fractals(override: Callable[[], None]) -> Callable[[], None]:
+    @functools.wraps(override)
+    def override_others() -> None:
+        config = sys.modules["vllm_ascend.ascend_config"].get_ascend_config()
+        mode = config.weight_nz_mode
+        override()
+        if _serves_matmuls():
+            config.weight_nz_mode = mode
+
+    return override_others
 
 
 def _on_our_head(name: str, **options: Any) -> Callable[[Any], Any]:
@@ -59,6 +93,7 @@ def _in(module: str, path: str, replace: Any, looks_right: Any, why: str) -> tup
 
 
 GENERATION = "transformers.generation.utils"
+_INVARIANT_MATMULS = {f"aten::{name}" for name in ("mm", "matmul", "addmm", "bmm", "linear")}
 _TORCH = "torch.nn.modules.linear_cross_entropy"
 _OPERANDS = "input", "linear_weight", "target", "linear_bias", "weight"
 _TRL = (
@@ -108,6 +143,20 @@ _PATCHES = (
             getattr(apply, "__self__", None)
         ),
         why="its Triton kernel does not compile for Ascend",
+    ),
+    _in(
+        "vllm_ascend.batch_invariant",
+        "enable_batch_invariant_mode",
+        _without_matmuls,
+        takes(),
+        why="its own batch-invariant matmuls would hide ours",
+    ),
+    _in(
+        "vllm_ascend.batch_invariant",
+        "override_envs_for_invariance",
+        _keeping_fractals,
+        takes(),
+        why="it gives up FRACTAL_NZ, which only its own matmuls cannot read",
     ),
 )
 MODULES = tuple(dict(_PATCHES))

@@ -11,27 +11,25 @@ from torch_npu_inductor.tuning.measure.benchmark import Isolation
 from torch_npu_inductor.tuning.offer import Offer
 
 _DEFAULT_BACKENDS = "ATEN,TRITON,CPP"
-_BATCH_INVARIANT = "VLLM_BATCH_INVARIANT is set, and a winner's bits depend on the batch's size"
 
 
 def backends() -> set[str]:
     """The GEMM backends on offer, in capitals. CATLASS is added unless the user named them."""
-    if settings.is_batch_invariant():
-        return {"ATEN"}
     text = config.max_autotune_gemm_backends
     names = {name.strip() for name in text.upper().split(",")}
     named = text != _DEFAULT_BACKENDS or "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS" in os.environ
-    return names if named else names | {"CATLASS"}
+    names = names if named else names | {"CATLASS"}
+    return names & {"CATLASS"} if settings.is_batch_invariant() else names
 
 
 def offer() -> Offer:
-    if settings.is_batch_invariant():
-        return Offer(why_no_catlass=_BATCH_INVARIANT, triton=False)
     named = backends()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
     not_named = f"CATLASS is not among the backends named ({config.max_autotune_gemm_backends})"
     return Offer(
         *("ATEN" in named, None if "CATLASS" in named else not_named, "TRITON" in named),
-        needs_rows_alike=torch.are_deterministic_algorithms_enabled(),
+        # Under batch invariance all candidates give the same bits, so a race decides none.
+        needs_rows_alike=is_deterministic and not settings.is_batch_invariant(),
     )
 
 

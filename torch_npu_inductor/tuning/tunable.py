@@ -10,6 +10,7 @@ import msgspec
 import catlass_templates
 from catlass_templates import Candidates, KernelConfig, KernelSource, Template
 from catlass_templates.errors import UnknownChip
+from catlass_templates.graph.fusion import first_matmul
 from catlass_templates.registry import BUILT_IN
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
@@ -20,6 +21,7 @@ from torch_npu_inductor.tuning.offer import Offer, Untuned
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 
 _NOT_NAMED = "ATen is not among the backends named"
+_NOT_INVARIANT = "its order of summation may depend on the batch"
 
 
 class Tunable(ABC):
@@ -31,8 +33,9 @@ class Tunable(ABC):
     def __init__(self, problem: Any, manager: DeviceManager, offer: Offer, vendor: Choice) -> None:
         self.problem, self.manager, self.offer, self.vendor = problem, manager, offer, vendor
         self.operator = operator_for(problem)
+        why_not = _NOT_INVARIANT if first_matmul(problem).batch_invariant else _NOT_NAMED
         self._why_vendor_may_not_win = (
-            self.operator.why_vendor_may_not_win if offer.aten else _NOT_NAMED
+            self.operator.why_vendor_may_not_win if offer.aten else why_not
         )
         found, self.why_no_catlass = Candidates([], []), offer.why_no_catlass
         if self.why_no_catlass is None:

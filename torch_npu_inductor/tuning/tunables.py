@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from catlass_templates import Problem
-from catlass_templates.graph.fusion import Computation, Fusion
+from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.tuning import size_ranges
@@ -30,6 +30,8 @@ def tunable_for(
     winner_of: WinnerOf = lambda *_: None,
     records: bool = True,
 ) -> Tunable:
+    if first_matmul(problem).batch_invariant:  # No race may decide whether it is fused.
+        offer = dataclasses.replace(offer, aten=False, triton=False, others=(), must_fuse=True)
     if isinstance(problem, Problem) and not problem.epilogue:
         return TunableMatmul(problem, manager, offer)
     fusion = Fusion.of(problem)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from catlass_templates.graph.fusion import Computation
+from catlass_templates.gemm import invariance
+from catlass_templates.graph.fusion import Computation, first_matmul
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error, SetupError
@@ -17,7 +18,7 @@ from torch_npu_inductor.files import warn_unwritable
 from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.results import Source, TuningResult
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner, warn_of_setup
-from torch_npu_inductor.settings import Settings
+from torch_npu_inductor.settings import Settings, is_batch_invariant
 from torch_npu_inductor.tuning import identity, switches
 from torch_npu_inductor.tuning.choices import CatlassChoice, Choice
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
@@ -31,7 +32,7 @@ from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
 from torch_npu_inductor.tuning.store.ranks import OtherRanks
 from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, open_tuning_file
-from torch_npu_inductor.tuning.stored_winners import trusted_winner
+from torch_npu_inductor.tuning.stored_winners import trusted_winner, verify_once
 from torch_npu_inductor.tuning.tunable import Tunable
 from torch_npu_inductor.tuning.tunables import tunable_for
 
@@ -94,6 +95,7 @@ class Tuner:
         self, problem: Computation, device: torch.device | str, offer: Offer | None = None
     ) -> Decision:
         manager, offer = DeviceManager(device), offer or Offer()
+        problem = as_asked(problem)
         asked = problem, manager.device, offer
         if asked in self._decisions:
             return self._decisions[asked]
@@ -101,7 +103,7 @@ class Tuner:
         if not tunable.configs and not offer.others:
             return Decision(tunable.untuned(tunable.why_no_catlass))
         try:
-            decision = self._decide(tunable)
+            decision = self._decide_in_any_case(tunable)
         except Untuned as why:
             return Decision(tunable.untuned(str(why)))
         self._decisions[asked] = Decision(decision.result.as_cached(), decision.kernel)
@@ -110,6 +112,7 @@ class Tuner:
 
     def tune_if_unclaimed(self, problem: Computation, device: torch.device, offer: Offer) -> None:
         """Does this rank's part of a shared tuning, without waiting for any other."""
+        problem = as_asked(problem)
         tunable = self._tunable(problem, DeviceManager(device), offer)
         if self._settings.mode != "tune" or not tunable.configs or self._from_file(tunable)[0]:
             return
@@ -133,6 +136,21 @@ class Tuner:
         if key_of(entry.problem, search) not in self._passing:
             self._write(Entry(entry.problem, self._platform(tunable), measurements))
         return tunable.result(measurements, tunable.winner(measurements), "measured")
+
+    def _decide_in_any_case(self, tunable: Tunable) -> Decision:
+        """The vendor would give a batch-invariant problem other bits. Any of our kernels serves."""
+        try:
+            return self._decide(tunable)
+        except Untuned:
+            if not first_matmul(tunable.problem).batch_invariant:
+                raise
+        try:
+            decision = self._predicted(tunable)
+            assert decision.kernel is not None
+            verify_once(tunable.problem, decision.kernel, tunable.manager, self._cache, None)
+        except (CompileError, SetupError, Unverified) as error:
+            raise Untuned(self._lost(error)) from None
+        return decision
 
     def _decide(self, tunable: Tunable) -> Decision:
         decision, why_not = self._from_file(tunable)
@@ -335,6 +353,10 @@ class Tuner:
         offered = tunable.offered, offer.others, offer.aten, offer.only_config, offer.has_compiler
         code = identity.own_code()
         return {**self._platform(tunable), "search": repr((extent, offered)), "code": code}
+
+
+def as_asked(problem: Computation) -> Computation:
+    return invariance.held(problem) if is_batch_invariant() else problem
 
 
 def _ignored(why: str) -> str:
