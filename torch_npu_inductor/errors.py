@@ -16,3 +16,7 @@ class SetupError(Error, RuntimeError):
 def own_error(raised: BaseException) -> Error | None:
     """`raised` or its cause, if it is ours. `import torch` wraps what loading torch_npu raises."""
     return next((each for each in (raised, raised.__cause__) if isinstance(each, Error)), None)
+
+
+class BadOperands(Error, ValueError):
+    """An operator of ours cannot take these tensors."""

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch_npu
-from compiling import assert_matches, launches, seeded
+from compiling import assert_matches, count_of, launches, seeded
 from quant_grouped_cases import in_fractals, integers, scales
 from torch.nn.functional import gelu, linear, silu
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu_inductor
 from torch_npu_inductor.compat import inductor
@@ -83,6 +84,31 @@ def test_each_is_one_kernel_where_that_is_faster_and_has_a_fake(name):
         assert_matches(actual, expected.cpu())
     if name in ("multi_linear", "swiglu_linear", "grouped_swiglu"):  # opcheck copies its inputs.
         torch.library.opcheck(operator.default, (x, *arguments), test_utils="test_faketensor")
+
+
+def derivatives(function, x, arguments):
+    """The result, its gradients, and theirs of a sum of their squares."""
+    x, arguments = tree_map_only(
+        torch.Tensor, lambda t: t.detach().requires_grad_(), (x, arguments)
+    )
+    leaves = [each for each in tree_leaves((x, arguments)) if isinstance(each, torch.Tensor)]
+    out = torch.cat(tree_leaves(function(x, *arguments)), -1)
+    upstream = floats(*out.shape).to(out)
+    plain = torch.autograd.grad(out, leaves, upstream, retain_graph=True)
+    first = torch.autograd.grad(out, leaves, upstream, create_graph=True)
+    second = torch.autograd.grad(sum(each.square().sum() for each in first), leaves[:2])
+    return out.detach(), *plain, *second
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("name", ["multi_linear", "swiglu_linear", "geglu_linear"])
+def test_first_and_second_derivatives_are_those_of_torch(name):
+    torch_npu_inductor.enable(mode="predict", fuse_epilogues=name != "swiglu_linear")
+    (arguments, in_torch), x, before = CALLS[name](), floats(2, 3, K), launches()
+    actual = derivatives(getattr(ours, name), x, arguments)
+    assert count_of("_fused", launches() - before) == (name != "swiglu_linear")
+    exact = tree_map_only(torch.Tensor, lambda t: t.cpu().double(), (x, arguments))
+    assert_matches(actual, tuple(each.bfloat16() for each in derivatives(in_torch, *exact)))
 
 
 def test_with_fusion_off_or_no_rows_the_vendors_operators_run():

@@ -71,8 +71,9 @@ def test_a_custom_operator_follows_autocast_as_linear_does(fuses):
 
 
 @needs_compile
-def test_a_derivative_of_a_custom_operator_raises():
+def test_a_derivative_that_a_custom_operator_lacks_raises():
     x, w = (on_device(seeded(n, 64)) for n in (6, 32))
+    ends = torch.tensor([6]).npu()
 
     def dual():
         with forward_ad.dual_level():
@@ -83,7 +84,7 @@ def test_a_derivative_of_a_custom_operator_raises():
         lambda: torch.func.jvp(lambda x: ours.multi_linear(x, [w, w]), (x,), (x,)),
         lambda: torch.func.jvp(lambda w: ours.multi_linear(x, [w, w]), (w,), (w,)),
         lambda: torch.func.grad(lambda x: ours.swiglu_linear(x, w).sum())(x),
-        lambda: ours.swiglu_linear(x.clone().requires_grad_(), w).sum().backward(),
+        lambda: ours.grouped_swiglu(x.clone().requires_grad_(), w.T[None], ends).sum().backward(),
     ):
         with pytest.raises(RuntimeError, match=r"derivative|autograd"):
             derivative()

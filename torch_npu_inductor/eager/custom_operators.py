@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torch_npu_inductor import eager
 from torch_npu_inductor.compat import dispatcher, overrides
-from torch_npu_inductor.errors import Error
+from torch_npu_inductor.eager import derivatives
+from torch_npu_inductor.errors import BadOperands, Error
 
 if TYPE_CHECKING:
     from torch_npu_inductor.eager.calls import Argument
@@ -21,19 +22,18 @@ _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _library = torch.library.Library("npu_inductor", "FRAGMENT")
 
 
-class BadOperands(Error, ValueError):
-    """A call of one of these operators makes no layer."""
-
-
 class NoDerivative(Error, NotImplementedError):
     """A derivative was asked of one of these operators."""
 
 
-def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., Layer]], Any]:
+def _operator(
+    schema: str, is_linear: bool = False, in_training: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Layer]], Any]:
     """Defines the operator of the same name as a function that says which layer a call is.
 
     That gets an `Argument` for each tensor. From its first call on, eager mode serves the operator.
     Autocast treats one that `is_linear` as it does `F.linear`, and leaves the others alone.
+    `in_training` stands for it where an argument needs a gradient.
     """
 
     def define(describe: Callable[..., Layer]) -> Any:
@@ -54,7 +54,7 @@ def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., L
         defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
         defined.register_fake(functools.wraps(describe)(functools.partial(call, True)))
         overload = getattr(torch.ops.npu_inductor, describe.__name__).default
-        _refuse_tangents(overload)
+        _differentiate(overload, in_training)
         if is_linear:
             _follow_autocast(overload)
         return defined
@@ -62,18 +62,21 @@ def _operator(schema: str, is_linear: bool = False) -> Callable[[Callable[..., L
     return define
 
 
-def _refuse_tangents(overload: Any) -> None:
+def _differentiate(overload: Any, in_training: Callable[..., Any] | None) -> None:
     """torch raises for a missing backward pass, but takes a missing forward derivative as zero."""
     usual = torch.library.get_kernel(overload, "AutogradPrivateUse1")
 
     @dispatcher.hidden_from_dynamo
     def checked(keys: Any, *args: Any) -> Any:
         values = (each for x in args for each in (x if isinstance(x, list) else (x,)))
-        if any(overrides.has_tangent(x) for x in values if isinstance(x, Tensor)):
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        if any(map(overrides.has_tangent, tensors)):
             raise NoDerivative(
                 f"{overload.name()} has no forward-mode derivative. "
                 "Write it with torch's operators to differentiate it."
             )
+        if in_training and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return in_training(*args)
         return usual.call_boxed(keys, *args)
 
     _library.impl(overload, checked, "AutogradPrivateUse1", with_keyset=True)
@@ -132,12 +135,15 @@ def _shown(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
-def _gated(x: Argument, activation: str, *given: Argument | None) -> Layer:
+def _gated(x: Argument, activation: str, *given: Argument | None, saves: bool = False) -> Layer:
     weight, up_weight, bias, up_bias = given
     _require(up_weight is not None or up_bias is None, "up_bias needs an up_weight")
     pairs = (weight, bias), (up_weight, up_bias)
     return _layer(
-        x, [(_transposed(w), b) for w, b in pairs if w is not None], activation=activation
+        x,
+        [(_transposed(w), b) for w, b in pairs if w is not None],
+        activation=activation,
+        saves=saves,
     )
 
 
@@ -145,16 +151,55 @@ _GATED = "Tensor x, Tensor weight, Tensor? up_weight=None, Tensor? bias=None, Te
 _W8A8 = "Tensor x, Tensor weight, Tensor scale, Tensor? bias=None"
 
 
-@_operator("(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]", is_linear=True)
+def _train_linears(x: Tensor, weights: Sequence[Tensor], biases: Any = None) -> list[Tensor]:
+    return list(derivatives.Linears.apply(x, *weights, *_one_for_each(weights, biases)))
+
+
+def _one_for_each(weights: Sequence[Any], biases: Sequence[Any] | None) -> Sequence[Any]:
+    biases = [None] * len(weights) if biases is None else biases
+    _require(len(biases) == len(weights), "give a bias, or None, for each weight")
+    return biases
+
+
+@_operator(
+    "(Tensor x, Tensor[] weights, Tensor?[]? biases=None) -> Tensor[]",
+    is_linear=True,
+    in_training=_train_linears,
+)
 def multi_linear(
     x: Argument, weights: Sequence[Argument], biases: Sequence[Argument | None] | None = None
 ) -> Layer:
-    biases = [None] * len(weights) if biases is None else biases
-    _require(len(biases) == len(weights), "give a bias, or None, for each weight")
+    biases = _one_for_each(weights, biases)
     return _layer(x, list(zip(map(_transposed, weights), biases, strict=True)))
 
 
-@_operator(f"({_GATED}) -> Tensor", is_linear=True)
+@_operator(
+    "(Tensor x, Tensor weight, Tensor? up_weight, Tensor? bias, Tensor? up_bias, str activation)"
+    " -> Tensor[]"
+)
+def _gated_linear_saving(x: Argument, *given: Any) -> Layer:
+    *tensors, activation = given
+    return _gated(x, activation, *tensors, saves=True)
+
+
+_gated_linear_saving.register_autograd(derivatives.of_gated, setup_context=derivatives.save_gated)
+
+
+def _train_swiglu(*given: Tensor | None) -> Tensor:
+    return _gated_linear_saving(*(*given, None, None, None)[:5], "silu")[0]
+
+
+def _train_geglu(*given: Any) -> Tensor:
+    gelu = _gelu(given[5] if given[5:] else "none")
+    return _gated_linear_saving(*(*given, None, None, None)[:5], gelu)[0]
+
+
+def _gelu(approximate: str) -> str:
+    _require(approximate in _GELUS, f"approximate is {approximate!r}. Use 'none' or 'tanh'")
+    return _GELUS[approximate]
+
+
+@_operator(f"({_GATED}) -> Tensor", is_linear=True, in_training=_train_swiglu)
 def swiglu_linear(
     x: Argument,
     weight: Argument,
@@ -165,7 +210,9 @@ def swiglu_linear(
     return _gated(x, "silu", weight, up_weight, bias, up_bias)
 
 
-@_operator(f'({_GATED}, str approximate="none") -> Tensor', is_linear=True)
+@_operator(
+    f'({_GATED}, str approximate="none") -> Tensor', is_linear=True, in_training=_train_geglu
+)
 def geglu_linear(
     x: Argument,
     weight: Argument,
@@ -174,8 +221,7 @@ def geglu_linear(
     up_bias: Argument | None = None,
     approximate: str = "none",
 ) -> Layer:
-    _require(approximate in _GELUS, f"approximate is {approximate!r}. Use 'none' or 'tanh'")
-    return _gated(x, _GELUS[approximate], weight, up_weight, bias, up_bias)
+    return _gated(x, _gelu(approximate), weight, up_weight, bias, up_bias)
 
 
 @_operator(f"({_W8A8}, Tensor? residual=None) -> Tensor")

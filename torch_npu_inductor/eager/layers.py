@@ -37,7 +37,10 @@ class Declared(NamedTuple):
 
 @dataclass
 class Layer:
-    """With an `activation`, it is a gated unit: of two weights, or of the halves of one."""
+    """With an `activation`, it is a gated unit: of two weights, or of the halves of one.
+
+    One that `saves` also gives its gate and its up projection, for a backward pass.
+    """
 
     x: Argument
     weights: Sequence[Weight]
@@ -45,6 +48,7 @@ class Layer:
     residual: Argument | None = None
     group_list: Argument | None = None
     lists_sizes: bool = False
+    saves: bool = False
 
     def declared(self) -> Declared | None:
         """None if its matmuls make no problems, or there is nothing to fuse."""
@@ -61,7 +65,8 @@ class Layer:
         fusion = Fusion.side_by_side(matmuls, prologue)
         if self.activation or added:
             n = matmuls[0].n * len(matmuls) // (2 if self.activation else 1)
-            stores = (Store(self._root, a.element, Strides(0, n, 1)),)
+            roots = self._root, *self._gates * self.saves
+            stores = tuple(Store(root, a.element, Strides(0, n, 1)) for root in roots)
             inputs = tuple(Input(x.element, strides_of(x)) for x in added)
             fusion = dataclasses.replace(fusion, stores=stores, inputs=inputs)
         if a.format is not Format.ND or fusion == Fusion.of(matmuls[0]):
@@ -73,13 +78,8 @@ class Layer:
         x = self.x.tensor
         a, tokens = npu.npu_dynamic_quant(as_rows(x)) if self._is_int8 else (as_rows(x), None)
         results = [self._product(a, tokens, weight) for weight in self.weights]
-        if self.activation == "silu" and len(results) == 1:
-            results = [npu.npu_swiglu(results[0])]
-        elif self.activation:
-            halves = results[0].chunk(2, -1) if len(results) == 1 else results
-            results = [
-                epilogues.as_written(self._root, dict(zip(self._gates, halves, strict=True)))
-            ]
+        if self.activation:
+            results = self._gated(results)
         elif self.residual:
             results = [results[0] + as_rows(self.residual.tensor)]
         return [y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1]) for y in results]
@@ -92,6 +92,16 @@ class Layer:
         if self.activation:
             parts += [npu.npu_swiglu.default, aten.silu.default, aten.gelu.default, aten.mul.Tensor]
         return any(map(overrides.kernels_of_program, set(parts)))
+
+    def _gated(self, products: list[Tensor]) -> list[Tensor]:
+        is_merged = len(products) == 1
+        halves = products[0].chunk(2, -1) if is_merged else products
+        if self.activation == "silu" and is_merged:
+            result = npu.npu_swiglu(products[0])
+        else:
+            result = epilogues.as_written(self._root, dict(zip(self._gates, halves, strict=True)))
+        saved = (x.clone(memory_format=torch.contiguous_format) if is_merged else x for x in halves)
+        return [result, *saved] if self.saves else [result]
 
     @property
     def _is_int8(self) -> bool:
