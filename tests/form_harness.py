@@ -92,6 +92,14 @@ class FormCase:
             self.a *= integers(p.m, p.k, bound=40)
         self.tokens = 2.0 ** self.values(DType.FLOAT32, p.m) if p.extra(Role.TOKEN_SCALE) else None
         self.weights = list(map(self.weight, fusion.matmuls))
+        self.own = [{} for _ in fusion.matmuls]  # Each weight's own left operand and factors.
+        for own, x in zip(self.own[1:], fusion.matmuls[1:] * fusion.are_apart, strict=False):
+            own[Role.A] = self.values(x.dtype, x.m, x.k, strides=x.a)
+        for own, x in zip(self.own, fusion.terms, strict=False):
+            if x:  # In float32, the left one has more bits than 16 hold.
+                odd = 1 + 2.0**-12 * (x.dtype is DType.FLOAT32)
+                own[Role.LEFT_FACTOR] = self.values(x.dtype, x.m, x.k, strides=x.a) * odd
+                own[Role.RIGHT_FACTOR] = self.values(x.dtype, x.k, x.n, strides=x.b)
         self.inputs = [self.values(x.dtype, p.m, fusion.widths[0]) for x in fusion.inputs]
         self.frames = [
             torch.full((p.m + 2, fusion.shape_of(x)[1] + 5), math.nan).to(of_torch(x.dtype)).npu()
@@ -123,9 +131,9 @@ class FormCase:
         operands = [
             {
                 role: placed(x, p.b_format if role is Role.WEIGHT else Format.ND)
-                for role, x in (weight | shared).items()
+                for role, x in (weight | shared | own).items()
             }
-            for p, weight in zip(self.fusion.matmuls, self.weights, strict=True)
+            for p, weight, own in zip(self.fusion.matmuls, self.weights, self.own, strict=True)
         ]
         outputs = [frame[1:-1, 2:-3] for frame in self.frames]
         in_order = self.fusion.in_order(operands, on_npu(*self.inputs), outputs)
@@ -135,24 +143,26 @@ class FormCase:
         p = self.fusion.matmuls[0]
         a, tokens = quantised(self.a, chip) if self.fusion.prologue else (self.a, self.tokens)
 
-        def finished(rows, b, bias, scale):
-            value = a[rows].double() @ b.double()
+        def finished(own, rows, b, bias, scale):
+            value = own.get(Role.A, a)[rows].double() @ b.double()
+            if Role.LEFT_FACTOR in own:
+                value += own[Role.LEFT_FACTOR].double() @ own[Role.RIGHT_FACTOR].double()
             if bias is not None and bias.dtype == torch.int32:
                 value, bias = value + bias, None
             if scale is not None and p.out_dtype is not DType.INT32:
                 value = value.float() * scale * (1 if tokens is None else tokens[rows, None])
             return (value if bias is None else value + bias).to(of_torch(p.product_dtype))
 
-        def whole(weight):
+        def whole(weight, own):
             if not p.grouped_along:
-                return finished(slice(None), *weight.values())
+                return finished(own, slice(None), *weight.values())
             parts = [
-                finished(rows, *(x if x is None else x[group] for x in weight.values()))
+                finished(own, rows, *(x if x is None else x[group] for x in weight.values()))
                 for group, rows in enumerate(spans(self.sizes))
             ]
             return torch.cat(parts)
 
-        found = [whole(weight) for weight in self.weights]
+        found = list(map(whole, self.weights, self.own))
         return found[0].chunk(2, -1) if len(self.fusion.products) > len(found) else found
 
     def expected(self, node, found):

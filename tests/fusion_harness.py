@@ -17,7 +17,7 @@ UNARY, BINARY = (
     tuple(
         name
         for name, operation in OPERATIONS.items()
-        if operation.arity == arity and not operation.reduces
+        if operation.arity == arity and not operation.reduces and not name.endswith("_backward")
     )
     for arity in (1, 2)
 )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch_npu_inductor.inductor.benchmarking import NPUDeviceBenchmarkMixin
     from torch_npu_inductor.loss.log_probs import linear_log_probs
     from torch_npu_inductor.loss.models import fuse_loss
+    from torch_npu_inductor.ops.main_grad import npu_matmul_add_fp32
     from torch_npu_inductor.workbench import load_kernel
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "fuse_loss",
     "linear_log_probs",
     "load_kernel",
+    "npu_matmul_add_fp32",
     "report",
 ]
 _HOMES = {
@@ -45,6 +47,7 @@ _HOMES = {
     "fuse_loss": "loss.models",
     "linear_log_probs": "loss.log_probs",
     "load_kernel": "workbench",
+    "npu_matmul_add_fp32": "ops.main_grad",
 }
 
 

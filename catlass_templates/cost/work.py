@@ -131,6 +131,7 @@ class _Counter:
             self.in_floats, 4, first.product_dtype.itemsize if has_steps else self.out_size
         )
         self.a_bytes = self._bytes(problem.a, self.height * self.whole_k * self.size)
+        self.a_bytes *= len(widths) if fusion.are_apart else 1
         self.b_bytes = self._bytes(problem.b, problem.n * self.whole_k * self.size)
 
     def _bytes(self, strides: Strides, of_one: float) -> float:
@@ -170,10 +171,8 @@ class _Counter:
     def _tile(self) -> Tile:
         problem, size = self.problem, self.size
         rows, columns, depth = _round_up(self.rows), _round_up(self.columns), _round_up(self.depth)
-        slowdown: float = size / 2
-        if problem.dtype is DType.FLOAT32:
-            exact = FLOAT32_SLOWDOWN[self.chip.arch.number]
-            slowdown = HF32_SLOWDOWN if problem.allow_hf32 else exact
+        terms = (_round_up(x.k) * self._slowdown(x.dtype) for x in self.fusion.terms if x)
+        slowed = depth * self._slowdown(problem.dtype) + sum(terms) / len(self.fusion.widths)
         first_wave = self.depth * np.minimum(self.turns, 1) / self.matrices
         step = np.minimum(self.k, self.depth)
         last_step = np.where(self.streams, step, self.depth - (self.steps - 1) * self.k)
@@ -195,7 +194,7 @@ class _Counter:
             first_step=step / first_wave,
             last_step=last_step / first_wave,
             slices=_ceil(self.depth, self.l0_k),
-            products=rows * columns * depth * slowdown,
+            products=rows * columns * slowed,
             a_bytes=rows * depth * size,
             b_bytes=columns * depth * size,
             a=a,
@@ -206,6 +205,11 @@ class _Counter:
             waste=(1 - short * narrow) * (self.turns > 1),
             uneven_waste=np.clip(1 - thinnest, 0, 1) / np.maximum(self.turns, 1),
         )
+
+    def _slowdown(self, dtype: DType) -> float:
+        if dtype is not DType.FLOAT32:
+            return dtype.itemsize / 2
+        return HF32_SLOWDOWN if self.problem.allow_hf32 else FLOAT32_SLOWDOWN[self.chip.arch.number]
 
     def _bias_or_scales(self) -> Copy:
         """What a tile loads beside its two matrices."""

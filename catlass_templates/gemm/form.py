@@ -9,12 +9,13 @@ from catlass_templates.epilogue_tree import PRODUCT
 from catlass_templates.graph.fusion import Computation, Fusion, Slot
 from catlass_templates.graph.simplify import simplified
 from catlass_templates.operands import adds_bias, needs_epilogue, why_not_operands
-from catlass_templates.problem import Problem, Role
+from catlass_templates.problem import Format, Problem, Role
 from catlass_templates.tiling import round_up
 
 MOST_WEIGHTS = 4
 MOST_OPERANDS = 11  # Beyond `out`, `a`, `b` and the bias.
 _FIRST_FOUR = {Slot(role) for role in (Role.OUTPUT, Role.A, Role.WEIGHT, Role.BIAS)}
+_TYPED = Role.INPUT, Role.OUTPUT, Role.A, Role.WEIGHT, Role.LEFT_FACTOR, Role.RIGHT_FACTOR
 
 
 class Part(NamedTuple):
@@ -88,7 +89,7 @@ class Form:
     def _declared(self, operand: tuple[Slot, DType]) -> str:
         (role, number), dtype = operand
         words = [f"Role::k{role.value.title().replace(' ', '')}", str(number)]
-        if role in (Role.INPUT, Role.OUTPUT, Role.WEIGHT):
+        if role in _TYPED:
             words += [dtype.cpp_name, *(f"Extent::k{x}" for x in [self._extent(role, number)] if x)]
         elif self.is_mx and role in (Role.SCALE, Role.TOKEN_SCALE):
             words.append("ScalePair")
@@ -107,7 +108,15 @@ class Form:
             return f"it has more than {MOST_WEIGHTS} weights"
         if len(self._extras) > MOST_OPERANDS:
             return f"it has more than {MOST_OPERANDS} extras and further outputs"
-        if len({(x.m, x.k, x.batch, x.dtype, x.product_dtype, x.a) for x in matmuls}) > 1:
+        are_apart = self.fusion.are_apart
+        if are_apart and not (
+            self.is_side_by_side and first.batch == 1 and all(x.is_plain for x in matmuls)
+        ):
+            return "only plain matrices side by side may each have their own left operand"
+        if (
+            len({(x.m, x.k, x.batch, x.dtype, x.product_dtype, are_apart or x.a) for x in matmuls})
+            > 1
+        ):
             return "its matmuls differ in their left operand or their dtypes"
         if self.is_side_by_side:
             if first.grouped_along or {x.dtype for x in stores} != {first.product_dtype}:
@@ -118,4 +127,22 @@ class Form:
             return "the products that an epilogue joins differ in width"
         if self.is_merged and (len(matmuls) > 1 or first.n % 2):
             return "only one weight, of an even width, has halves"
-        return next(filter(None, map(why_not_operands, matmuls)), None)
+        reasons = map(why_not_operands, self.fusion.parts)
+        return self._why_not_terms() or next(filter(None, reasons), None)
+
+    def _why_not_terms(self) -> str | None:
+        first, matmuls, terms = self.first, self.fusion.matmuls, self.fusion.terms
+        if not terms:
+            return None
+        if first.dtype not in FLOAT_DTYPES or first.batch > 1 or first.extras or self.is_scaled:
+            return "a term is added to floating-point matrices, with at most a row of bias"
+        if len(terms) != len(matmuls) or not any(terms):
+            return "its terms are not one for each weight"
+        for matmul, term in zip(matmuls, terms, strict=True):
+            if term and (term.op, term.m, term.n, term.batch) != ("mm", matmul.m, matmul.n, 1):
+                return "a term is not an mm of its product's shape"
+            if term and term.b_format is not Format.ND:
+                return "a term's factor is in FRACTAL_NZ"
+        if {x.dtype for x in terms if x} not in ({first.dtype}, {DType.FLOAT32}):
+            return "its terms are neither all float32 nor all of its matrices' dtype"
+        return None

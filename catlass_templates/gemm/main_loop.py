@@ -10,6 +10,7 @@ from catlass_templates.tiling import (
     MX_PAIR_DEPTH,
     MX_SCALE_DEPTH,
     Tiling,
+    ceil_div,
     round_up,
     tile_step,
 )
@@ -48,10 +49,16 @@ def why_not_tiles(form: Form, tiling: Tiling, chip: Chip) -> str | None:
         pairs = max(MX_SCALE_DEPTH // tiling.k, 1) * tiling.k // MX_PAIR_DEPTH
         has_bias = any(matmul.bias for matmul in form.fusion.matmuls)
         in_l1 += tiling.stages * (2 * (m + n) * pairs + 4 * n * has_bias)
+    line = 0
+    if terms := [term for term in form.fusion.terms if term]:  # As low_rank.h lays it out.
+        line = FRACTAL * terms[0].dtype.itemsize
+        in_l1 += tiling.stages * (m + n) * line * ceil_div(max(x.k for x in terms), FRACTAL)
+        if tiling.matrices > 1:
+            return "batched loads take no term"
     for buffer, needed, present in (
         ("L1", in_l1, arch.l1_bytes),
-        ("L0A", 2 * m * tiling.l0_k * size, arch.l0a_bytes),
-        ("L0B", 2 * n * tiling.l0_k * size, arch.l0b_bytes),
+        ("L0A", 2 * m * max(tiling.l0_k * size, line), arch.l0a_bytes),
+        ("L0B", 2 * n * max(tiling.l0_k * size, line), arch.l0b_bytes),
         ("L0C", 4 * m * n, arch.l0c_bytes),
     ):
         if needed > present:

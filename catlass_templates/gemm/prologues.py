@@ -24,7 +24,7 @@ def prologue(form: Form, tiling: Tiling) -> Part:
 def _why_not_repacked(form: Form, tiling: Tiling) -> str | None:
     if form.first.dtype not in FLOAT_DTYPES or form.first.grouped_along:
         return "8-bit operands and groups are not repacked"
-    if "b" in tiling.repack and len(form.fusion.matmuls) > 1:
+    if form.fusion.are_apart or ("b" in tiling.repack and len(form.fusion.matmuls) > 1):
         return "several weights are not repacked"
     return why_not_halves(form) if "b" in tiling.repack else None
 

@@ -10,6 +10,7 @@ from catlass_templates.problem import DType, Problem, Role, Strides
 
 T = TypeVar("T")
 _SHARED = Role.A, Role.TOKEN_SCALE, Role.GROUP_LIST
+_FACTORS = Role.LEFT_FACTOR, Role.RIGHT_FACTOR
 
 
 class Slot(NamedTuple):
@@ -56,12 +57,19 @@ class Quantise:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Each of `matmuls` is as its operator would be called with no fusion."""
+    """Each of `matmuls` is as its operator would be called with no fusion.
+
+    `terms` is empty, or has for each of them None or a thin `mm` of its own operands, whose product
+    is added to that one's before it is rounded. Matmuls that `are_apart` lie side by side, and
+    each has an `a` of its own, of one shape.
+    """
 
     matmuls: tuple[Problem, ...]
     stores: tuple[Store, ...]
     inputs: tuple[Input, ...] = ()
     prologue: Quantise | None = None
+    terms: tuple[Problem | None, ...] = ()
+    are_apart: bool = False
 
     @classmethod
     def of(cls, problem: "Problem | Fusion") -> "Fusion":
@@ -82,10 +90,13 @@ class Fusion:
         first, prologue = self.matmuls[0], self.prologue
         slots = {Slot(Role.OUTPUT): self.stores[0].dtype, Slot(Role.A): (prologue or first).dtype}
         for number, matmul in enumerate(self.matmuls):
+            slots |= {Slot(Role.A, number): matmul.dtype} if self.are_apart else {}
             slots[Slot(Role.WEIGHT, number)] = matmul.dtype
             if matmul.bias:
                 slots[Slot(Role.BIAS, number)] = matmul.bias_dtype or matmul.dtype
-            slots |= {_slot(extra.role, number): extra.dtype for extra in matmul.extras}
+            slots |= {self._slot(extra.role, number): extra.dtype for extra in matmul.extras}
+        for number, term in enumerate(self.terms):
+            slots |= {Slot(role, number): term.dtype for role in _FACTORS if term}
         if prologue:
             slots.pop(Slot(Role.TOKEN_SCALE), None)
         slots |= {Slot(Role.INPUT, i): each.dtype for i, each in enumerate(self.inputs)}
@@ -107,8 +118,13 @@ class Fusion:
     def of_matmul(self, number: int, values: Sequence[T]) -> dict[Role, T]:
         """Those of them that are its operands."""
         pairs = zip(self.slots, values, strict=True)
-        own = ((slot.role, x) for slot, x in pairs if slot == _slot(slot.role, number))
+        own = ((slot.role, x) for slot, x in pairs if slot == self._slot(slot.role, number))
         return {role: x for role, x in own if role not in (Role.INPUT, Role.OUTPUT)}
+
+    @property
+    def parts(self) -> tuple[Problem, ...]:
+        """The matmuls that run if it is not fused: its own, and then its terms."""
+        return *self.matmuls, *filter(None, self.terms)
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -142,7 +158,9 @@ class Fusion:
     def without_saved_values(self) -> "Fusion":
         """Without the values on the epilogue's way that it stores, as for a backward pass."""
         first, *others = self.stores
-        kept = first, *(x for x in others if x.node.axis or x.index is not None)
+        on_the_way = {*first.node.walk(), *self.products}
+        on_the_way |= {x for store in others if not store.node.axis for x in walk(store.node.args)}
+        kept = first, *(x for x in others if x.node not in on_the_way or x.index is not None)
         return self if self.is_side_by_side else replace(self, stores=kept)
 
     @property
@@ -154,10 +172,23 @@ class Fusion:
         return *["dynamic_quant"] * bool(self.prologue), *names
 
     @property
+    def beside_the_epilogue(self) -> tuple[str, ...]:
+        """The names of what else it does than matmuls and an epilogue."""
+        return *["dynamic_quant"] * bool(self.prologue), *["low_rank"] * bool(self.terms)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those, and the epilogue's operations."""
+        return *self.beside_the_epilogue, *self.operations[bool(self.prologue) :]
+
+    @property
     def label(self) -> str:
         """For messages, such as `float16 mm 8x16x24 with relu`."""
         label = self.matmuls[0].labelled("+".join(str(matmul.n) for matmul in self.matmuls))
-        return f"{label} with {', '.join(self.operations)}" if self.operations else label
+        return f"{label} with {', '.join(self.names)}" if self.names else label
+
+    def _slot(self, role: Role, number: int) -> Slot:
+        return Slot(role, 0 if role in _SHARED and not self.are_apart else number)
 
 
 Computation = Problem | Fusion
@@ -166,7 +197,3 @@ Computation = Problem | Fusion
 
 def first_matmul(computation: Computation) -> Problem:
     return computation.matmuls[0] if isinstance(computation, Fusion) else computation
-
-
-def _slot(role: Role, number: int) -> Slot:
-    return Slot(role, 0 if role in _SHARED else number)

@@ -38,6 +38,11 @@ OPERATIONS = {
     "silu": Operation(1, "Silu, Scratch", 8),
     "sigmoid": Operation(1, "Sigmoid, Scratch", 9),
     "tanh": Operation(1, "Tanh, Scratch", 34),
+    "silu_backward": Operation(2, "SiluBackward, Scratch", 19),
+    "gelu_backward": Operation(2, "GeluBackward, Scratch", 33),
+    "gelu_tanh_backward": Operation(
+        2, "GeluTanhBackward, Scratch", 28, ("gelu_backward",), (("approximate", "tanh"),)
+    ),
     "add": Operation(2, "evg::Add", 2, takes_scalar=True),
     "sub": Operation(2, "evg::Sub", 2),
     "mul": Operation(2, "evg::Mul", 2, takes_scalar=True),

@@ -20,6 +20,13 @@ struct TileScales {
   CATLASS_DEVICE TileScales(const Tiling&, uint32_t) {}
 };
 
+// See low_rank.h for the others.
+struct NoTerms {
+  static constexpr bool kExists = false;
+  struct Held {};
+  CATLASS_DEVICE NoTerms(const Matmul&, uint32_t) {}
+};
+
 // Turns tasks into one stream of steps, each an L1 tile of `a` and of `b`. Loads run `stages - 1`
 // steps ahead of the arithmetic, also across the end of a task, so MTE2 never runs dry. L0A and L0B
 // are double-buffered. So is L0C if two tiles fit; if not, unit flags let a tile start in the
@@ -27,9 +34,9 @@ struct TileScales {
 //
 // `Sink::Store(task, l0c, unit_flag)` takes each finished sum out of L0C with one fixpipe copy.
 // `bias` is absent, or the same contiguous row for all rows of a matrix. It is added to the task
-// that starts at k = 0. If there is a `Tasks::AwaitA()`, it comes between a step's loads of `b` and
-// of `a`, so that the first weights arrive while `a` is still being made.
-template <class T, class Sink>
+// that starts at k = 0, as any term is. If there is a `Tasks::AwaitA()`, it comes between a step's
+// loads of `b` and of `a`, so that the first weights arrive while `a` is still being made.
+template <class T, class Sink, class Terms = NoTerms>
 class BlockLoop {
  public:
   CATLASS_DEVICE BlockLoop(const Matmul& matmul, const Operand& bias, Sink& sink)
@@ -41,6 +48,7 @@ class BlockLoop {
         a_(matmul.a, plan_.a, tiling_.a_slots > 0),
         b_(matmul.b, plan_.b, tiling_.b_slots > 0),
         scales_(tiling_, plan_.bias.End()),
+        terms_(matmul, plan_.bias.End()),
         unit_flags_(2 * tiling_.m * tiling_.n * sizeof(float) > Arch::L0C_SIZE) {
     AscendC::SetHF32Mode(std::is_same_v<T, float> && matmul.allow_hf32);
     // Mmad then fills L0C in the order in which the fixpipe reads it.
@@ -105,6 +113,7 @@ class BlockLoop {
     L1Tile<T> b;
     L1Tile<T> bias;
     typename TileScales<T>::Held scales;
+    typename Terms::Held term;
     bool first;
     bool last;
     bool adds_bias;
@@ -141,8 +150,12 @@ class BlockLoop {
     const bool bypasses = (tiling_.options & kBypass) && !task.shares_b;
     step.b = b_.Load(buffers_, of_b, task.matrices, task.b, bypasses ? Via::kHbm : Via::kL2);
     if constexpr (kAwaitsA<Tasks>) tasks.AwaitA();
-    step.a = a_.Load(buffers_, of_a, task.matrices);
+    step.a = a_.Load(buffers_, of_a, task.matrices, task.a);
     if constexpr (kIsMx<T>) step.scales = scales_.Load(buffers_, task, first_k);
+    if constexpr (Terms::kExists) {
+      step.term = {};
+      if (first && task.first_k == 0) step.term = terms_.Load(buffers_, task, load_stage_);
+    }
     if (step.adds_bias) {
       const Local<T> bias = L1(plan_.bias.At(load_stage_));
       const Region row{task.b_batch, 0, tile.column, 1, tile.columns};
@@ -189,9 +202,20 @@ class BlockLoop {
         L1ToBiasTable(Table(), step.bias.data.template ReinterpretCast<BiasOf<T>>(), b.columns);
       }
     }
-    // Otherwise the bias comes first, as one more slice.
+    bool first = step.first;
+    if constexpr (Terms::kExists) {
+      const auto &left = step.term.left, &right = step.term.right;
+      const uint32_t most = Terms::SliceDepth(tiling_);
+      for (uint32_t k = 0; k < left.columns; k += most, first = false) {
+        const uint32_t depth = Min(most, left.columns - k);
+        const UnitFlag unit_flag = unit_flags_ ? kKeepUnit : kNoUnitFlag;
+        const Product product{a.rows, b.columns, depth, left.transposed, first, unit_flag};
+        Slice(step, left, right, k, product, from_table && first);
+      }
+    }
+    // A bias that is not in the table comes next, as one more slice.
     const L1Tile<T> ones{L1(0), a.rows, 1, false};
-    bool is_bias = step.adds_bias && !plan_.by_table, first = step.first;
+    bool is_bias = step.adds_bias && !plan_.by_table;
     for (uint32_t k = 0; k < a.columns; is_bias = first = false) {
       const L1Tile<T>& left = is_bias ? ones : a;
       const uint32_t depth = Min(tiling_.l0_k, left.columns - k), end = is_bias ? 0 : k + depth;
@@ -207,10 +231,11 @@ class BlockLoop {
     return buffers_.btBuf.template GetBufferByByte<Sum>(0);
   }
 
-  CATLASS_DEVICE void Slice(const Step& step, const L1Tile<T>& a, const L1Tile<T>& b,
+  template <class U>
+  CATLASS_DEVICE void Slice(const Step& step, const L1Tile<U>& a, const L1Tile<U>& b,
                             uint32_t first_k, const Product& product, bool from_table) {
-    const Local<T> l0a = buffers_.l0ABuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0A_SIZE / 2);
-    const Local<T> l0b = buffers_.l0BBuf.template GetBufferByByte<T>(l0_slot_ * Arch::L0B_SIZE / 2);
+    const Local<U> l0a = buffers_.l0ABuf.template GetBufferByByte<U>(l0_slot_ * Arch::L0A_SIZE / 2);
+    const Local<U> l0b = buffers_.l0BBuf.template GetBufferByByte<U>(l0_slot_ * Arch::L0B_SIZE / 2);
     AscendC::WaitFlag<HardEvent::M_MTE1>(l0_slot_);
     if constexpr (kIsMx<T>) {
       scales_.ToL0(buffers_, step.scales, l0a, a, l0b, b, first_k, product.k);
@@ -260,6 +285,7 @@ class BlockLoop {
   TileLoader<T> a_;
   TileLoader<T> b_;
   TileScales<T> scales_;
+  const Terms terms_;
   const bool unit_flags_;
   Step steps_[kMaxStages];
   uint32_t pending_ = 0;

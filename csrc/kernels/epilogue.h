@@ -4,6 +4,7 @@
 
 #include "kernels/cube_adder.h"
 #include "kernels/form_checks.h"
+#include "kernels/low_rank.h"
 #include "kernels/ring.h"
 
 namespace npu_inductor::gemm {
@@ -67,7 +68,7 @@ struct Direct : Scaling<F, false> {
   CATLASS_DEVICE static void Run(const Matmul& matmul, Tasks tasks) {
     if constexpr (RunsOn(Side::kCube)) {
       Sink sink{matmul};
-      BlockLoop<T, Sink>(matmul, Direct::BiasOnCube(matmul), sink).Run(tasks);
+      BlockLoop<T, Sink, TermsOf<F>>(matmul, Direct::BiasOnCube(matmul), sink).Run(tasks);
     }
   }
 };
@@ -85,7 +86,7 @@ struct Steps : Scaling<F, Tree::kScales> {
 
   template <class Tasks>
   CATLASS_DEVICE static void Run(const Matmul& matmul, Tasks tasks) {
-    Slots::template Run<Tree>(matmul, Steps::BiasOnCube(matmul), tasks);
+    Slots::template Run<Tree, TermsOf<F>>(matmul, Steps::BiasOnCube(matmul), tasks);
   }
 };
 

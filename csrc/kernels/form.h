@@ -5,7 +5,18 @@
 
 namespace npu_inductor::gemm {
 
-enum class Role { kInput, kScale, kTokenScale, kGroupList, kWeight, kBias, kOutput };
+enum class Role {
+  kInput,
+  kScale,
+  kTokenScale,
+  kGroupList,
+  kWeight,
+  kBias,
+  kOutput,
+  kA,
+  kLeftFactor,
+  kRightFactor
+};
 
 // How the elements of an input or an output stand to the product's.
 enum class Extent {
@@ -16,8 +27,8 @@ enum class Extent {
   kPerBlock    // An input with one row for each of some equal blocks of rows.
 };
 
-// An operand: input, output or weight number `kWhich`, or that weight's bias or scale. With no `T`,
-// the kernel reads its dtype at run time.
+// An operand: input, output or weight number `kWhich`, or that weight's bias, scale or factor. With
+// no `T`, the kernel reads its dtype at run time.
 template <Role kRoleOf, uint32_t kWhich, class T = void, Extent kExtentOf = Extent::kWhole>
 struct Is {
   using Type = T;
@@ -65,9 +76,14 @@ struct Form {
   using BiasElement = C;
   using Product = Rounded;
   using Output = typename Out::Type;
+  using Factor = std::conditional_t<
+      ((Extras::kRole == Role::kLeftFactor && std::is_same_v<typename Extras::Type, float>) || ...),
+      float, B>;
 
   static constexpr bool kIsInt8 = std::is_same_v<B, int8_t>;
   static constexpr bool kIsGrouped = kBits<Role::kGroupList> != 0;
+  static constexpr bool kHasTerms = kBits<Role::kLeftFactor> != 0;
+  static constexpr bool kAreApart = kBits<Role::kA> != 0;  // Each weight has an `a` of its own.
   static constexpr bool kIsMerged = kWeightsAre == Weights::kMerged;
   static constexpr bool kIsSideBySide = kWeightsAre == Weights::kSideBySide;
   static constexpr bool kQuantises = !std::is_same_v<A, B>;
@@ -97,6 +113,7 @@ struct Form {
     if (kRole == Role::kTokenScale && kQuantises) return matmul.extras[kMadeTokens];
     if (kRole == Role::kOutput && number == 0)
       return kMovesOut ? matmul.extras[kMovedOut] : matmul.out;
+    if (kRole == Role::kA && (number == 0 || !kAreApart)) return matmul.a;
     if (kRole == Role::kWeight && number == 0) return matmul.b;
     if (kRole == Role::kBias && number == 0) return matmul.bias;
     return matmul.extras[kPlaces >> 8 * number & 0xFF];

@@ -84,6 +84,9 @@ class FormChecks : public KernelBase<typename F::Element> {
         return "an extra's rows are neither contiguous nor constant";
       }
     }
+    for (uint32_t weight = 0; F::kAreApart && weight < F::kWeights; ++weight) {
+      if (!HasUnitStride(F::template Get<Role::kA>(matmul, weight))) return "a has no unit stride";
+    }
     for (uint32_t weight = 0; kHasRowOfScales && weight < F::kWeights; ++weight) {
       const Operand& scale = F::template Get<Role::kScale>(matmul, weight);
       if (scale.column_stride > 1 || IsGapped(F::template Get<Role::kTokenScale>(matmul))) {
@@ -131,6 +134,7 @@ class FormChecks : public KernelBase<typename F::Element> {
     const Operand& out =
         F::kIsSideBySide ? F::template Get<Role::kOutput>(matmul, weight) : matmul.out;
     const int64_t matrices = kGroupsRows ? matmul.b.batches : out.batches;
+    if (!HasShape(F::template Get<Role::kA>(matmul, weight), matmul.a)) return false;
     if (kHasRowOfScales &&
         !(OneRowForEachGroup(scale) && BroadcastTo(scale, Shaped(matrices, 1, b.columns)))) {
       return false;

@@ -1,8 +1,7 @@
 // The main loop as a part of a `Gemm`: the block loop, on the weights of a `Form`.
 #pragma once
 
-#include "kernels/block_loop.h"
-#include "kernels/form.h"
+#include "kernels/low_rank.h"
 
 namespace npu_inductor::gemm {
 
@@ -10,13 +9,22 @@ template <class F>
 struct MainLoop {
   using Form = F;
 
-  static bool TakesShapes(const Matmul&) { return true; }
+  static bool TakesShapes([[maybe_unused]] const Matmul& matmul) {
+    if constexpr (F::kHasTerms) return LowRank<F>::TakesShapes(matmul);
+    return true;
+  }
 
   static const char* WhyNot(const Matmul& matmul, bool adds_bias) {
     if (F::kIsMerged && matmul.b.panel != 0 && matmul.out.columns % matmul.b.panel != 0) {
       return "the halves of b meet within a fractal";
     }
-    return WhyNotTiling<typename F::Element>(Tiling::Of(matmul), adds_bias);
+    using T = typename F::Element;
+    const Tiling tiling = Tiling::Of(matmul);
+    if (const char* reason = WhyNotTiling<T>(tiling, adds_bias)) return reason;
+    if constexpr (F::kHasTerms) {
+      return LowRank<F>::WhyNot(matmul, L1Plan<T>(tiling, adds_bias).bias.End());
+    }
+    return nullptr;
   }
 };
 

@@ -26,7 +26,7 @@ class Ring {
   // with `task.tile` cut down to its share, which may have no rows. That must read `source` of
   // `sums` on MTE2. `Finish()` comes last. If there is a `Prepare`, it is called with the same
   // arguments before the wait for those sums.
-  template <class Epilogue, class Tasks>
+  template <class Epilogue, class Terms = NoTerms, class Tasks>
   CATLASS_DEVICE static void Run(const Matmul& matmul, const Operand& bias, Tasks tasks) {
     const Tiling tiling = Tiling::Of(matmul);
     GM_ADDR first = matmul.workspace + (CubeIndex() * CoreBytes(tiling));
@@ -34,7 +34,7 @@ class Ring {
         Operand::Dense<Sum>(first, kSlots * TilesInSlot(tiling), tiling.m, tiling.n, tiling.n);
     if constexpr (g_coreType == AscendC::AIC) {
       Sink sink{slots};
-      BlockLoop<T, Sink>(matmul, bias, sink).Run(tasks);
+      BlockLoop<T, Sink, Terms>(matmul, bias, sink).Run(tasks);
       // A flag that nobody waits for would be left over for the next kernel.
       for (int64_t slot = 0; slot < kSlots && slot < sink.turn; ++slot) {
         AscendC::CrossCoreWaitFlag<kCubeAndVectors, PIPE_FIX>(kSlotFree);

@@ -99,8 +99,9 @@ struct Task {
   int64_t b_batch;        // Also of the bias.
   int64_t target;         // The matrix that the sum goes to.
   uint32_t matrices = 1;  // More stand for as many tasks, on the next batches. They take one step.
-  // In a kernel with several weights: which one, and what stands for `b` and for the bias.
+  // In a kernel with several weights: which one, and what stands for `a`, `b` and the bias.
   uint32_t weight = 0;
+  const Operand* a = nullptr;
   const Operand* b = nullptr;
   const Operand* bias = nullptr;
   const Operand* a_scales = nullptr;  // Of MXFP8.

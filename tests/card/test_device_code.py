@@ -35,7 +35,8 @@ def in_dtype(fusion, dtype):
     def changed(parts):
         return tuple(replace(x, dtype=dtype) if x.dtype in FLOAT_DTYPES else x for x in parts)
 
-    return Fusion(changed(fusion.matmuls), changed(fusion.stores), changed(fusion.inputs))
+    parts = map(changed, (fusion.matmuls, fusion.stores, fusion.inputs))
+    return Fusion(*parts, terms=fusion.terms, are_apart=fusion.are_apart)
 
 
 def sources(chip, side):

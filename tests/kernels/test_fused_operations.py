@@ -12,10 +12,18 @@ from torch.nn import functional
 from catlass_templates import DType, MatmulConfig, Problem
 from catlass_templates.epilogue_tree import PRODUCT
 
+aten = torch.ops.aten
 SIZES = [0, 1e-30, 1e-8, 1e-3, 0.5, 1, 1.00048828125, 1.00390625, 3, 9, 20, 88, 90, 200, 65519]
 SIZES += [65520, 1e10, 1e19, 1e20, 1e38, math.inf]
 SPECIAL = torch.tensor([math.nan, *SIZES, *(-size for size in SIZES)])
 SWEEP = torch.cat([torch.linspace(-12, 12, 24001), torch.logspace(-30, 1, 1000)])
+
+
+def slope_of_gelu_tanh(x):
+    """torch's float32 gives NaN from 2e19 on, and so may ours at the very end."""
+    slope = aten.gelu_backward(torch.ones_like(x), x, approximate="tanh")
+    return slope.where(x.abs() < 1e35, math.nan)
+
 
 # The relative and absolute error that docs/epilogues.md gives.
 APPROXIMATE = {
@@ -26,6 +34,9 @@ APPROXIMATE = {
     "sigmoid": (torch.sigmoid, 3e-7, 0),
     "tanh": (torch.tanh, 5e-7, 0),
     "1 + tanh": (lambda x: 2 / (1 + torch.exp(-2 * x)), 3e-7, 0),
+    "silu_backward": (lambda x: aten.silu_backward(torch.ones_like(x), x), 0, 2e-6),
+    "gelu_backward": (lambda x: aten.gelu_backward(torch.ones_like(x), x), 0, 5e-7),
+    "gelu_tanh_backward": (slope_of_gelu_tanh, 0, 3e-6),
 }
 EXACT = {
     **{name: op(name, PRODUCT) for name in UNARY if name not in ("cast", *APPROXIMATE)},
@@ -36,6 +47,7 @@ EXACT = {
 }
 FUNCTIONS = {name: op(name, PRODUCT) for name in APPROXIMATE if name in UNARY}
 FUNCTIONS["1 + tanh"] = op("add", 1, FUNCTIONS["tanh"])
+FUNCTIONS |= {name: op(name, 1, PRODUCT) for name in APPROXIMATE if name.endswith("_backward")}
 TREES = [*EXACT.values(), *FUNCTIONS.values()]
 
 

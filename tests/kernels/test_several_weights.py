@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 from kernel_harness import A2, ASCEND_950, loaded, on_both_architectures
 from mutation import mutate_folder, survivors
 
-from catlass_templates import DType, MatmulConfig, Strides, candidates
+from catlass_templates import DType, MatmulConfig, Problem, Strides, candidates
 from catlass_templates.epilogue_tree import PRODUCT, Node
+from catlass_templates.graph.fusion import Fusion
 
 INT8 = DType.INT8
 SMALL = MatmulConfig(32, 64, 64, 32)
@@ -57,6 +58,31 @@ def test_weights_side_by_side_each_in_a_layout_of_its_own(chip, dtype, m, k, til
     problem = side_by_side(q, key, v)
     assert problem.matmuls == (q, key, v)
     assert len(FormCase(problem).check(tiling, chip)) == 1
+
+
+@on_both_architectures
+@settings(max_examples=15)
+@given(m=sizes, k=sizes, tiling=tilings, data=st.data())
+def test_each_weight_may_have_its_own_left_operand_and_a_float32_term(chip, m, k, tiling, data):
+    def dense(n, k, dtype, op="mm"):
+        layout = data.draw(st.sampled_from(["NT", "NN", "TN"]))
+        return Problem.dense(m, n, k, dtype, layout, op)
+
+    matmuls = [dense(data.draw(sizes), k, BF16, op) for op in ("mm", "addmm")]
+    terms = tuple(dense(x.n, data.draw(st.integers(1, 48)), DType.FLOAT32) for x in matmuls)
+    problem = replace(side_by_side(*matmuls), terms=terms, are_apart=True)
+    assert len(FormCase(problem).check(tiling, chip)) == 1
+
+
+def test_a_term_that_no_kernel_can_add_is_refused_with_its_reason():
+    base, term = Problem.dense(64, 96, 128, BF16), Problem.dense(64, 96, 16, DType.FLOAT32)
+    for matmul_, added, reason in (
+        (base, replace(term, n=80), "its product's shape"),
+        (base, replace(term, dtype=DType.FLOAT16), "neither all float32"),
+        (base, replace(term, k=4096), "bytes of L1"),
+        (replace(base, alpha=2.0), term, "at most a row of bias"),
+    ):
+        assert reason in SMALL.why_not(replace(Fusion.of(matmul_), terms=(added,)), A2)
 
 
 @in_floats_and_int8(ASCEND_950, A2)

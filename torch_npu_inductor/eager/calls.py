@@ -1,7 +1,6 @@
 """Reads one call on real tensors, finds its winner, and launches that."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from catlass_templates.graph.fusion import Computation
 from catlass_templates.problem import Format, Role
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.eager.winners import Winner, Winners
-from torch_npu_inductor.ops import Call, Operand, Operator, Tensors, operators
+from torch_npu_inductor.ops import Call, Operand, Operator, Tensors, operators_by_target
 from torch_npu_inductor.toolchain import dispatch
 
 # What torch's and torch_npu's shape functions raise.
@@ -68,7 +67,7 @@ def read_call(
         tensors.append(tensor)
         return operand(len(tensors) - 1, tensor)
 
-    operator = _by_target()[target]
+    operator = operators_by_target()[target]
     return operator, operator.read_call(target, *each_tensor(numbered, args, kwargs)), tensors
 
 
@@ -142,8 +141,3 @@ def each_tensor(
         return change(value) if isinstance(value, Tensor) else value
 
     return changed(args), {name: changed(value) for name, value in kwargs.items()}
-
-
-@functools.cache
-def _by_target() -> dict[Any, Operator]:
-    return {target: each for each in operators().values() for target in each.targets}

@@ -77,7 +77,7 @@ def _lower(operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _site(problem: Problem, call: Call, layout: ir.Layout) -> Site:
-    into = in_place.target_of([V.graph.current_node], layout) if problem.is_plain else None
+    into = in_place.target_of([V.graph.current_node], layout) if in_place.suits(problem) else None
     return Site(problem, call, layout, into=into)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +24,7 @@ from torch_npu_inductor.compat.inductor import (
 )
 from torch_npu_inductor.inductor import hints, log, switches
 from torch_npu_inductor.inductor.graph_matmuls import GraphMatmuls
-from torch_npu_inductor.ops import Call, Operand, Operator, operators
+from torch_npu_inductor.ops import Call, Operand, Operator, operators_by_target
 from torch_npu_inductor.tuning import size_ranges
 from torch_npu_inductor.tuning.choices import Choice
 from torch_npu_inductor.tuning.switches import shares_tuning
@@ -124,7 +123,7 @@ class Site:
 
 def read_node(node: torch.fx.Node) -> tuple[Operator, Call, Operand] | None:
     """The operator, call and output of an `npu` matmul, as they were traced."""
-    operator = _by_target().get(node.target) if node.op == "call_function" else None
+    operator = operators_by_target().get(node.target) if node.op == "call_function" else None
     if operator is None:
         return None
     values = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
@@ -139,11 +138,6 @@ def upcoming_problems() -> Iterator[tuple[Problem, torch.device]]:
     for operator, call, out in filter(None, map(read_node, V.graph.graph.nodes)):
         if not call.folds_rows and isinstance(problem := operator.read_problem(call, out), Problem):
             yield problem, out.device
-
-
-@functools.cache
-def _by_target() -> dict[Any, Operator]:
-    return {target: each for each in operators().values() for target in each.targets}
 
 
 @contextlib.contextmanager

@@ -11,7 +11,15 @@ from torch_npu_inductor.ops.fused import FusedOperator
 from torch_npu_inductor.ops.operands import Tensors
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
-__all__ = ["Call", "Operand", "Operator", "Tensors", "operator_for", "operators"]
+__all__ = [
+    "Call",
+    "Operand",
+    "Operator",
+    "Tensors",
+    "operator_for",
+    "operators",
+    "operators_by_target",
+]
 
 
 @functools.cache
@@ -20,6 +28,11 @@ def operators() -> dict[str, Operator]:
     names = (module.name for module in pkgutil.iter_modules(__path__, f"{__name__}."))
     modules = map(importlib.import_module, names)
     return {each.name: each for module in modules for each in getattr(module, "OPERATORS", ())}
+
+
+@functools.cache
+def operators_by_target() -> dict[Any, Operator]:
+    return {target: each for each in operators().values() for target in each.targets}
 
 
 def operator_for(problem: Computation) -> Any:

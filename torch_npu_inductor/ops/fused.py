@@ -1,5 +1,6 @@
 """A fusion in terms of the operators that it stands for."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,30 @@ def calls(
         yield matmul, Tensors.of(matmul, Fusion.of(matmul).in_order([own], (), [out]))
 
 
+def term_calls(fusion: Fusion, tensors: Tensors) -> Iterator[tuple[Problem, Tensors]]:
+    """Each term by itself, with a new `out`."""
+    for number, term in enumerate(fusion.terms):
+        if term:
+            own = fusion.of_matmul(number, tensors.in_order)
+            left, right = own[Role.LEFT_FACTOR], own[Role.RIGHT_FACTOR]
+            yield term, Tensors(left.new_empty(left.shape[0], right.shape[1]), left, right)
+
+
+def with_terms(fusion: Fusion, results: Sequence[Tensor]) -> list[Tensor]:
+    """Each product with its term, given the results of `calls` and then of `term_calls`."""
+    products, terms = list(results[: len(fusion.matmuls)]), iter(results[len(fusion.matmuls) :])
+    for number, term in enumerate(fusion.terms):
+        if term:
+            products[number] = (products[number] + next(terms)).to(products[number].dtype)
+    return products
+
+
+def unfused(fusion: Fusion, *tensors: Tensor) -> list[Tensor]:
+    """Its outputs as a model would compute them, given its parts' results and then its inputs."""
+    parts = len(fusion.parts)
+    return epilogues.unfused(fusion, *with_terms(fusion, tensors[:parts]), *tensors[parts:])
+
+
 class FusedOperator:
     """It has what the tuner needs of an `Operator`. Its `product` is all of them, side by side."""
 
@@ -53,7 +78,7 @@ class FusedOperator:
         self.reported_as, self.vendor_name = first.reported_as, first.vendor_name
 
     def why_not(self, fusion: Fusion) -> str | None:
-        for matmul in fusion.matmuls:
+        for matmul in fusion.parts:
             operator = self._operators.get(matmul.op)
             if reason := operator.why_not(matmul) if operator else f"there is no {matmul.op!r}":
                 return reason
@@ -64,6 +89,12 @@ class FusedOperator:
         for matmul in reversed(fusion.matmuls):
             made = self._operators[matmul.op].operands(matmul, device)
             matmuls.insert(0, Fusion.of(matmul).of_matmul(0, made.fenced))
+        for own, term in zip(matmuls, fusion.terms, strict=False):
+            if term:  # Half the product's size, so that they seldom cancel.
+                bound = math.sqrt(1.5 / math.sqrt(term.k))
+                left, right = (term.m, term.k), (term.k, term.n)
+                own[Role.LEFT_FACTOR] = Fenced(left, term.a[1:], term.dtype, device, bound)
+                own[Role.RIGHT_FACTOR] = Fenced(right, term.b[1:], term.dtype, device, bound)
         if rows := fusion.prologue:
             shape = tuple(made.tensors.a.shape)
             matmuls[0][Role.A] = Fenced(shape, rows.strides[1:], rows.dtype, device, _LARGEST_INT8)
@@ -80,7 +111,8 @@ class FusedOperator:
             for x in fusion.stores
         ]
         fenced: Any = Tensors.of(fusion, fusion.in_order(matmuls, inputs, outputs))
-        return Operands(fusion, *fenced, typical_product=made.typical_product)  # type: ignore[misc]
+        typical = made.typical_product + 0.5 * bool(fusion.terms)
+        return Operands(fusion, *fenced, typical_product=typical)  # type: ignore[misc]
 
     def compute(self, fusion: Fusion, tensors: Tensors) -> None:
         values = tensors.in_order
@@ -96,11 +128,13 @@ class FusedOperator:
         return torch.cat(self._products(fusion, tensors), -1)
 
     def product_on_host(self, fusion: Fusion, tensors: Tensors) -> Tensor:
-        each = calls(fusion, tensors, _quantised_on_host)
-        return torch.cat([self._operators[p.op].product_on_host(p, x) for p, x in each], -1)
+        each = *calls(fusion, tensors, _quantised_on_host), *term_calls(fusion, tensors)
+        results = [self._operators[p.op].product_on_host(p, x) for p, x in each]
+        return torch.cat(with_terms(fusion, results), -1)
 
     def _products(self, fusion: Fusion, tensors: Tensors) -> list[Tensor]:
-        return [self._operators[p.op].product(p, x) for p, x in calls(fusion, tensors)]
+        each = *calls(fusion, tensors), *term_calls(fusion, tensors)
+        return with_terms(fusion, [self._operators[p.op].product(p, x) for p, x in each])
 
 
 def _quantised_on_host(a: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType, Problem
+from torch_npu_inductor.ops import mm
 from torch_npu_inductor.ops.mm import Matmul
 from torch_npu_inductor.ops.operands import Tensors
+from torch_npu_inductor.ops.operator import Call, Operator
 
 aten = torch.ops.aten
 INT_MM = "_int_mm"
@@ -25,6 +27,29 @@ class WideMatmul(Matmul):
 
     def product(self, problem: Problem, tensors: Tensors) -> Tensor:
         return self.targets[0](*tensors.aten_inputs, tensors.out.dtype, **self._scalars(problem))
+
+
+class MixedAddmm(WideMatmul):
+    """`addmm` of 16-bit matrices and a float32 tensor, whose dtype torch_npu gives the result."""
+
+    def __init__(self, name: str, owner: Operator) -> None:
+        super().__init__(name, aten.addmm.dtype)
+        self.targets = ()
+        owner.variants.append(self)
+
+    def claims(self, given: dict[str, Any]) -> bool:
+        is_short = given["mat1"].dtype in (torch.float16, torch.bfloat16)
+        return is_short and given["self"].dtype == torch.float32
+
+    def read(self, given: dict[str, Any]) -> Call:
+        return super().read(given | {"out_dtype": torch.float32})
+
+    def example(self, m: int, n: int, k: int, dtype: DType, layout: str, batch: int) -> Problem:
+        usual = super().example(m, n, k, dtype, layout, batch)
+        return dataclasses.replace(usual, bias=usual.out, bias_dtype=usual.out_dtype)
+
+    def product(self, problem: Problem, tensors: Tensors) -> Tensor:
+        return aten.addmm.dtype(*tensors.aten_inputs, torch.float32, **self._scalars(problem))
 
 
 class IntMm(WideMatmul):
@@ -45,5 +70,6 @@ def _overload(name: str) -> Any:
 
 OPERATORS = [
     *(WideMatmul(op, _overload(op)) for op in DTYPE_OPS),
+    MixedAddmm("addmm.mixed", next(x for x in mm.OPERATORS if x.name == "addmm")),
     IntMm(INT_MM, aten._int_mm.default),
 ]

@@ -10,14 +10,14 @@ import torch
 
 from catlass_templates.graph.fusion import Computation, Fusion
 from catlass_templates.problem import Role
-from torch_npu_inductor.ops import Tensors, epilogues, fused
+from torch_npu_inductor.ops import Tensors, fused
 from torch_npu_inductor.tuning.choices import Choice, Launch
 from torch_npu_inductor.tuning.measurements import ChoiceFields
 
 
 @dataclass(unsafe_hash=True)
 class UnfusedPair(Choice):
-    """Any quantiser, a matmul for each weight, and then any epilogue in a kernel of its own.
+    """Any quantiser, a matmul for each weight and term, and then one kernel for all the rest.
 
     For a caller that has no compiler, each operation of the epilogue is one.
     """
@@ -31,6 +31,7 @@ class UnfusedPair(Choice):
         names, operations = [each.name for each in self.matmuls], self.fusion.operations
         if self.fusion.prologue:
             names, operations = ["npu.npu_dynamic_quant", *names], operations[1:]
+        operations = *["add"] * bool(self.fusion.terms), *operations
         self.name = ", then ".join([*names, *[" ".join(operations)] * bool(operations)])
         self.backend = next((x.backend for x in self.matmuls if x.backend != "aten"), "aten")
 
@@ -46,7 +47,7 @@ class UnfusedPair(Choice):
     def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
         fusion = self.fusion
         held = fused.quantised(tensors.a) if fusion.prologue else ()
-        calls = list(fused.calls(fusion, tensors, lambda _: held))
+        calls = [*fused.calls(fusion, tensors, lambda _: held), *fused.term_calls(fusion, tensors)]
         outs = [call.out for _, call in calls]
         inputs = fusion.with_role(Role.INPUT, tensors.in_order)
         finish = _finisher(fusion, outs, inputs, self.has_compiler)
@@ -82,13 +83,13 @@ def _finisher(
     fusion: Fusion, products: list[torch.Tensor], inputs: Sequence[torch.Tensor], compiles: bool
 ) -> Callable[[list[torch.Tensor]], object]:
     """Runs the epilogue on products like these."""
-    if fusion.stores == Fusion.side_by_side(fusion.matmuls).stores:
+    if not fusion.terms and fusion.stores == Fusion.side_by_side(fusion.matmuls).stores:
         return lambda products: None
-    if [store.node for store in fusion.stores] == [fused.SWIGLU]:
+    if not fusion.terms and [store.node for store in fusion.stores] == [fused.SWIGLU]:
         return lambda products: torch.ops.npu.npu_swiglu(products[0])
     if not compiles:
-        return lambda products: epilogues.unfused(fusion, *products, *inputs)
-    kernel = _compile(epilogues.unfused, _layouts((*products, *inputs)), fusion)
+        return lambda products: fused.unfused(fusion, *products, *inputs)
+    kernel = _compile(fused.unfused, _layouts((*products, *inputs)), fusion)
     return lambda products: kernel([*products, *inputs])
 
 

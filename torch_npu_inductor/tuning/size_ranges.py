@@ -41,6 +41,7 @@ def with_m(problem: Sized, m: int) -> Sized:
             for x in changes["inputs"]
         )
         changes["matmuls"] = tuple(with_m(matmul, m) for matmul in problem.matmuls)
+        changes["terms"] = tuple(term and with_m(term, m) for term in problem.terms)
         changes["prologue"] = moved(problem.prologue)
     else:
         changes = {"m": m, "a": resized(problem.a), "out": resized(problem.out)}

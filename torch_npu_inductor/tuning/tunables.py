@@ -75,13 +75,13 @@ class TunableFusion(Tunable):
     def __init__(
         self, fusion: Fusion, manager: DeviceManager, offer: Offer, winner_of: WinnerOf
     ) -> None:
-        vendors = tuple(map(VendorChoice.of, fusion.matmuls))
+        vendors = tuple(map(VendorChoice.of, fusion.parts))
         super().__init__(fusion, manager, offer, UnfusedPair(vendors, fusion, offer.has_compiler))
         self._winner_of = winner_of
 
     def baseline(self) -> list[Choice]:
         fusion, alone = self.problem, Offer(self.offer.aten, way_in=self.offer.way_in)
-        best = tuple(self._winner_of(x, alone) or VendorChoice.of(x) for x in fusion.matmuls)
+        best = tuple(self._winner_of(x, alone) or VendorChoice.of(x) for x in fusion.parts)
         ours = UnfusedPair(best, fusion, self.offer.has_compiler)
         return [*[self.vendor] * self.operator.has_vendor, *[ours] * (ours.backend != "aten")]
 
@@ -90,7 +90,7 @@ class TunableFusion(Tunable):
         return _described(self.problem.matmuls[0]) | {
             "n": sum(widths),
             "weights": widths if len(widths) > 1 else (),
-            "epilogue": () if is_unfused else self.problem.operations,
+            "epilogue": () if is_unfused else self.problem.names,
         }
 
 

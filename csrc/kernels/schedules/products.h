@@ -31,6 +31,7 @@ class Products {
     product_ = (product_ + 1) % F::kProducts;
     if constexpr (F::kIsSideBySide) FindOutput(task);
     task.tile.column += F::FirstColumn(matmul_, task.weight);
+    if constexpr (F::kAreApart) task.a = &F::template Get<Role::kA>(matmul_, task.weight);
     if constexpr (F::kWeights > 1) {
       task.b = &F::template Get<Role::kWeight>(matmul_, task.weight);
       if (!F::kIsInt8) task.bias = &F::template Get<Role::kBias>(matmul_, task.weight);

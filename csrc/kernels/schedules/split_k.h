@@ -35,7 +35,7 @@ class SplitK : public Tiles<F, Epilogue> {
       tiled.batches *= Ranges(matmul);
       const RangeTasks ranges{TileTasks(matmul, tiled), matmul.out.batches, Range(matmul)};
       Sink sink{matmul, Sums(matmul)};
-      BlockLoop<T, Sink> loop(matmul, Epilogue::BiasOnCube(matmul), sink);
+      BlockLoop<T, Sink, TermsOf<F>> loop(matmul, Epilogue::BiasOnCube(matmul), sink);
       loop.Run(gate.Of(Products<F, RangeTasks>(matmul, ranges)));
     }
   }

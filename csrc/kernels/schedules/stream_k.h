@@ -34,7 +34,7 @@ class StreamK : public Tiles<F, Epilogue> {
     }
     if constexpr (RunsOn(Side::kCube)) {
       Sink sink{matmul, PartsOf(matmul, tail)};
-      BlockLoop<T, Sink> loop(matmul, Epilogue::BiasOnCube(matmul), sink);
+      BlockLoop<T, Sink, TermsOf<F>> loop(matmul, Epilogue::BiasOnCube(matmul), sink);
       loop.Run(gate.Of(Products<F, Tasks>(matmul, {matmul, tail})));
     }
   }

@@ -173,17 +173,116 @@ struct Gelu {
 };
 
 // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 u)), and u is sqrt(2 / pi) * (x + 0.044715 * x^3).
+constexpr float kGeluLinear = 1.59576912f;
+constexpr float kGeluCubic = 7.13548163e-2f;
+
 template <class T>
 struct GeluTanh {
   Scratch scratch;
 
   CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& x) const {
-    const float terms[] = {-7.13548163e-2f, -1.59576912f};
+    const float terms[] = {-kGeluCubic, -kGeluLinear};
     scratch.Square(x, count);
     scratch.Polynomial(terms, count);
     AscendC::Mul(scratch.second, scratch.second, x, count);
     InOrder();
     scratch.Logistic(to, x, count);
+  }
+};
+
+// to = dy * s * (1 + u * (1 - s)), which is dy times the slope of x * s where s is the sigmoid of
+// something whose slope is u / x. `second` has minus that something.
+CATLASS_DEVICE void ThroughLogistic(const Scratch& scratch, const Local<float>& to,
+                                    const Local<float>& dy, const Local<float>& u, uint32_t count) {
+  const Local<float> s = scratch.second, slope = scratch.third;
+  AscendC::Duplicate(slope, 1.0f, count);
+  scratch.Logistic(s, slope, count);
+  InOrder();
+  AscendC::Sub(slope, slope, s, count);
+  InOrder();
+  AscendC::Mul(slope, slope, u, count);
+  InOrder();
+  AscendC::Adds(slope, slope, 1.0f, count);
+  InOrder();
+  AscendC::Mul(slope, slope, s, count);
+  InOrder();
+  AscendC::Mul(to, dy, slope, count);
+}
+
+template <class T>
+struct SiluBackward {
+  Scratch scratch;
+
+  CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& dy,
+                                 const Local<T>& x) const {
+    AscendC::Muls(scratch.second, x, T{-1}, count);
+    InOrder();
+    ThroughLogistic(scratch, to, dy, x, count);
+  }
+};
+
+template <class T>
+struct GeluTanhBackward {
+  Scratch scratch;
+
+  CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& dy,
+                                 const Local<T>& x) const {
+    const Local<T> u = scratch.first;
+    scratch.Square(x, count);
+    AscendC::Mins(u, u, 1e4f, count);  // Else a cube that overflows would be multiplied by 0.
+    InOrder();
+    const float terms[] = {-kGeluCubic, -kGeluLinear};
+    scratch.Polynomial(terms, count);
+    AscendC::Mul(scratch.second, scratch.second, x, count);
+    AscendC::Muls(u, u, 3 * kGeluCubic, count);
+    InOrder();
+    AscendC::Adds(u, u, kGeluLinear, count);
+    InOrder();
+    AscendC::Mul(u, u, x, count);
+    InOrder();
+    ThroughLogistic(scratch, to, dy, u, count);
+  }
+};
+
+// The slope is 1/2 + sign(x) * (1/2 - Q(|x|) + |x| * p(x)), where p is the normal density. Its tail
+// Q is p times a polynomial in 1 / (1 + c * |x|), to within 7.5e-8: Abramowitz and Stegun, 26.2.17.
+template <class T>
+struct GeluBackward {
+  Scratch scratch;
+
+  CATLASS_DEVICE void operator()(Local<T>& to, uint32_t count, const Local<T>& dy,
+                                 const Local<T>& x) const {
+    const float terms[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    const Local<T> t = scratch.first, slope = scratch.second, size = scratch.third;
+    AscendC::Abs(size, x, count);
+    AscendC::Duplicate(t, 1 / 0.2316419f, count);
+    InOrder();
+    AscendC::Add(slope, size, t, count);
+    InOrder();
+    AscendC::Div(t, t, slope, count);
+    InOrder();
+    scratch.Polynomial(terms, count);
+    AscendC::Mul(slope, slope, t, count);
+    InOrder();
+    AscendC::Sub(slope, size, slope, count);
+    scratch.Square(x, count);
+    AscendC::Muls(t, t, -0.5f, count);
+    AscendC::Muls(size, x, 1e30f, count);
+    InOrder();
+    AscendC::Exp(t, t, count);
+    Clamp(size, size, 1.0f, count);  // The sign, or less where it multiplies next to nothing.
+    InOrder();
+    AscendC::Mul(slope, slope, t, count);
+    InOrder();
+    AscendC::Muls(slope, slope, 0.398942280f, count);
+    InOrder();
+    AscendC::Adds(slope, slope, 0.5f, count);
+    InOrder();
+    AscendC::Mul(slope, slope, size, count);
+    InOrder();
+    AscendC::Adds(slope, slope, 0.5f, count);
+    InOrder();
+    AscendC::Mul(to, dy, slope, count);
   }
 };
 

@@ -116,9 +116,11 @@ def _fused() -> list[Case]:
     small = fused(batch, node("add", node("gelu", PRODUCT), extra), batch.out)
     floats = Problem.dense(_M, _N, _K, DType.FLOAT32)
     narrowed = Fusion((floats,), (Store(PRODUCT, DType.FLOAT16, floats.out),))
+    slopes = (node(f"{x}_backward", PRODUCT, extra) for x in ("silu", "gelu", "gelu_tanh"))
+    backward = tuple(Store(x, linear.dtype, linear.out) for x in slopes)
     return [
         Case("fused", residual, replace(_TILES, m=64)),
-        Case("fused, scaled", scaled, _TILES),
+        Case("fused, scaled", replace(scaled, stores=(*scaled.stores, *backward)), _TILES),
         Case("fused, split-K", deep, replace(_TILES, splits=8)),
         Case("fused, stream-K", saving, replace(_TILES, stream=True)),
         Case("fused, batched loads", small, MatmulConfig(32, 48, 64, 64, matrices=8)),
@@ -183,8 +185,12 @@ def _layers() -> list[Case]:
         dense_problem(QUANT_MATMUL, 72, 800, _K, DType.INT8), b_format=Format.FRACTAL_NZ
     )
     experts = dense_problem(GROUPED_MATMUL, _M, _N, _K, DType.INT8, groups=4)
+    terms = tuple(Problem.dense(_M, x.n, 24, DType.FLOAT32, "NT") for x in (query, key))
     problems: dict[str, Computation] = {
         "side by side": Fusion.side_by_side((query, key, key)),
+        "apart, with terms": replace(
+            Fusion.side_by_side((query, key)), terms=terms, are_apart=True
+        ),
         "gated, saving": _gated((query, query), PRODUCT, product(1)),
         "gated int8 experts": _gated((experts,)),
         "quantising": Fusion.side_by_side((decode, decode), Quantise(DType.BFLOAT16, decode.a)),

@@ -27,7 +27,7 @@ def problem_of(said: Shape | Computation, where: str) -> Computation:
         raise _unknown(op, where)
     if reason := operator_for(problem).why_not(problem):
         raise BadShapes(f"{where}: for {problem.label}, {reason}. Mend that entry, or remove it.")
-    for matmul in problem.matmuls if isinstance(problem, Fusion) else [problem]:
+    for matmul in problem.parts if isinstance(problem, Fusion) else [problem]:
         if limit := _limit_passed(matmul):
             sizes = f"{matmul.m}x{matmul.n}x{matmul.k}"
             raise BadShapes(f"{where}: for {sizes}, {limit}, which is the limit. Check the sizes.")

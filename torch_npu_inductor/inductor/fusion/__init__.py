@@ -14,7 +14,7 @@ from torch import fx
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.inductor import V, as_lowering, convert_shape_to_inductor, lowering
 from torch_npu_inductor.inductor import switches
-from torch_npu_inductor.inductor.fusion import sites
+from torch_npu_inductor.inductor.fusion import low_rank, sites, thin
 from torch_npu_inductor.inductor.fusion.groups import Group, find_groups
 from torch_npu_inductor.inductor.fusion.match import Epilogue, feeds_only_kernels, find_epilogues
 from torch_npu_inductor.inductor.fusion.matmuls import Matmul, before_reshapes, fusible_matmuls
@@ -28,21 +28,30 @@ _NEVER_STORED = ()  # What a node is lowered to if its value stays within a kern
 
 @dataclass
 class Fusions:
-    """Of one lowering: what each matmul could fuse, and the output for each node that was fused."""
+    """Of one lowering: what each matmul could fuse, and the output for each node that was fused.
+
+    `held` has the values that a kernel may read after their last user, when the lowering has
+    forgotten them.
+    """
 
     epilogues: dict[fx.Node, Epilogue]
     groups: dict[fx.Node, Group]
+    with_terms: dict[fx.Node, Matmul]
     spent: dict[fx.Node, Any] = field(default_factory=dict)
-    unquantised: dict[fx.Node, Any] = field(default_factory=dict)
+    held: dict[fx.Node, Any] = field(default_factory=dict)
 
     @classmethod
     def survey(cls, graph: fx.Graph) -> "Fusions":
         fuses = switches.why_stand_aside() is None and switches.fuses_epilogues()
-        matmuls = list(fusible_matmuls(graph)) if fuses else []
+        matmuls = low_rank.with_terms(graph, list(fusible_matmuls(graph))) if fuses else []
+        apart = {x[0].node: Group(x, are_apart=True) for x in thin.gathered(matmuls)}
         epilogues = find_epilogues(matmuls)
-        groups = find_groups(matmuls, epilogues)
-        quantisers = filter(None, (group.quantiser for group in groups.values()))
-        return cls(epilogues, groups, unquantised=dict.fromkeys(quantisers))
+        groups = find_groups(matmuls, epilogues) | apart
+        held = [x.quantiser.all_input_nodes[0] for x in groups.values() if x.quantiser]
+        for epilogue in filter(None, (*epilogues.values(), *(x.epilogue for x in groups.values()))):
+            held += epilogue.extras
+        with_terms = {x.node: x for x in matmuls if x.term}
+        return cls(epilogues, groups, with_terms, held=dict.fromkeys(held))
 
     @staticmethod
     def of(graph: Any) -> "Fusions":
@@ -50,8 +59,12 @@ class Fusions:
 
     def run_node(self, node: fx.Node, run: Callable[[fx.Node], Any]) -> Any:
         """Lowers `node` with `run`. A fused one only passes on what its kernel has made."""
-        if node in self.unquantised:  # The lowering forgets a value after its last user.
-            self.unquantised[node] = V.graph.env[node.all_input_nodes[0]]
+        value = self._lowered(node, run)
+        if node in self.held:
+            self.held[node] = value
+        return value
+
+    def _lowered(self, node: fx.Node, run: Callable[[fx.Node], Any]) -> Any:
         if node not in self.spent:
             return run(node)
         if self.spent[node] is _NEVER_STORED:
@@ -72,6 +85,7 @@ class Fusions:
         nodes = (
             *(matmul.node for matmul in matmuls),
             *products,
+            *(node for matmul in matmuls if matmul.term for node in matmul.term.nodes),
             *(epilogue.all_nodes if epilogue else ()),
         )
         self.spent.update({x: stored.get(before_reshapes(x), _NEVER_STORED) for x in nodes})
@@ -101,21 +115,34 @@ class Fused:
 
 
 def lower_group(site: Site) -> Any | None:
-    """The current node's value, if it is the first of a group whose kernel wins."""
+    """The current node's value, if it is the first of a group whose kernel wins.
+
+    A matmul with a term is a group by itself too.
+    """
+    fusions, node = Fusions.of(V.graph), V.graph.current_node
+    group, alone = fusions.groups.get(node), fusions.with_terms.get(node)
+    value = _lowered_group(site, group) if group else None
+    if value is None and alone and not (group and len(group.matmuls) == 1):
+        return _lowered_group(site, Group([alone]))
+    return value
+
+
+def _lowered_group(site: Site, group: Group) -> Any | None:
     fusions = Fusions.of(V.graph)
-    group = fusions.groups.get(V.graph.current_node)
-    if group is None:
+    others = [
+        sites.alone(x) if group.are_apart else sites.sibling(site, x) for x in group.matmuls[1:]
+    ]
+    terms = [x.term and sites.alone(x.term.matmul) for x in group.matmuls]
+    needed = [site, *others, *(x for x, own in zip(terms, group.matmuls, strict=True) if own.term)]
+    if any(x is None or switches.offer(x.problem).why_no_catlass for x in needed):
         return None
-    others = [each for matmul in group.matmuls[1:] if (each := sites.sibling(site, matmul))]
-    is_refused = any(switches.offer(each.problem).why_no_catlass for each in (site, *others))
-    if is_refused or len(others) + 1 < len(group.matmuls):
-        return None
-    prologues = [fusions.unquantised[group.quantiser]] if group.quantiser else []
-    prologues += [None] * bool(others or group.epilogue)
+    parts, is_joint = [site, *filter(None, others)], bool(others) or any(terms)
+    prologues = [fusions.held[group.quantiser.all_input_nodes[0]]] if group.quantiser else []
+    prologues += [None] * bool(is_joint or group.epilogue)
     # An epilogue starts the vector cores, which can take longer than a launch of its own.
-    epilogues = [group.epilogue, None] if group.epilogue and others else [group.epilogue]
+    epilogues = [group.epilogue, None] if group.epilogue and is_joint else [group.epilogue]
     for epilogue, rows in itertools.product(epilogues, prologues):
-        fused_site = sites.together([site, *others], epilogue, rows)
+        fused_site = sites.together(parts, epilogue, fusions.held, rows, terms, group.are_apart)
         decision = _tune(fused_site, epilogue)
         if decision.kernel:
             return fusions.spend(group.matmuls, epilogue, fused_site.emit_all(decision))
@@ -124,10 +151,11 @@ def lower_group(site: Site) -> Any | None:
 
 def tune(site: Site, plain: Decision) -> Fused | None:
     """Races the current node with its epilogue, if it has one, against the unfused pairs."""
-    epilogue = Fusions.of(V.graph).epilogues.get(V.graph.current_node)
+    fusions = Fusions.of(V.graph)
+    epilogue = fusions.epilogues.get(V.graph.current_node)
     if not epilogue or switches.offer(site.problem).why_no_catlass:
         return None
-    fused_site = sites.together([site], epilogue)
+    fused_site = sites.together([site], epilogue, fusions.held)
     fused = _tune(fused_site, epilogue)
     if fused.kernel:
         source = "measured" if plain.seconds else fused.result.source
@@ -151,7 +179,7 @@ def _tune(site: Site, epilogue: Epilogue | None) -> Decision:
         site.tune_other_ranges()  # Needed if it turns out to win.
     if not (decision.kernel and epilogue):
         return decision
-    names = *["dynamic_quant"] * bool(site.problem.prologue), *epilogue.names
+    names = *site.problem.beside_the_epilogue, *epilogue.names
     return dataclasses.replace(
         decision, result=dataclasses.replace(decision.result, epilogue=names)
     )

@@ -30,11 +30,15 @@ _QUANTISER = torch.ops.npu.npu_dynamic_quant.default
 
 @dataclass
 class Group:
-    """With no `epilogue`, each product is an output. `quantiser` makes only their `a`."""
+    """With no `epilogue`, each product is an output. `quantiser` makes only their `a`.
+
+    Those that `are_apart` each have an `a` of their own.
+    """
 
     matmuls: Sequence[Matmul]
     epilogue: Epilogue | None = None
     quantiser: fx.Node | None = None
+    are_apart: bool = False
 
 
 def find_groups(
@@ -69,7 +73,7 @@ class _Finder:
         while bare:
             members = self._side_by_side(bare)
             quantiser = _own_quantiser(members)
-            if len(members) > 1 or quantiser:
+            if len(members) > 1 or quantiser or members[0].term:
                 yield Group(members, quantiser=quantiser)
 
     def _with_epilogue(self, members: list[Matmul]) -> Group | None:
@@ -79,9 +83,9 @@ class _Finder:
             owner = self._owners.get(node)
             return node not in self._claimed and (owner is None or owner in own)
 
-        alone = self._epilogues.get(members[0].node)
         epilogue = longest_epilogue(members, is_free, in_halves=len(members) == 1)
-        if epilogue is None and len(members) == 1 and not (alone or members[0].is_plain):
+        was_asked = members[0].is_plain and not members[0].term
+        if epilogue is None and len(members) == 1 and not was_asked:
             epilogue = longest_epilogue(members, is_free)
         if epilogue is None or not self._gather(
             members, list(epilogue.extras), epilogue.all_nodes[-1]
@@ -93,8 +97,8 @@ class _Finder:
     def _side_by_side(self, siblings: deque[Matmul]) -> list[Matmul]:
         """Takes the first of them, with as many as can join it."""
         members, others = [siblings.popleft()], list[Matmul]()
-        # The first's scale, and what a kernel needs for the tokens' scales.
-        operands = 3 * (not members[0].is_plain)
+        # The first's scale or factors, and what a kernel needs for the tokens' scales.
+        operands = 3 * (not members[0].is_plain) + 2 * bool(members[0].term)
         most = 1 if Role.GROUP_LIST in members[0].call.extras else MOST_WEIGHTS
         while siblings and len(others) < _FARTHEST_SIBLING:
             matmul = siblings.popleft()
@@ -110,9 +114,10 @@ class _Finder:
     def _gather(self, members: list[Matmul], extras: list[fx.Node], last: fx.Node) -> bool:
         first, *others = members
         inputs = [*extras, *(operand for matmul in others for operand in matmul.own_operands)]
-        return first.is_quiet_until(last) and order.put_before(
-            first.node, inputs, lambda node: node not in self._claimed and node not in self._owners
-        )
+        return first.is_quiet_until(last) and order.put_before(first.node, inputs, self._may_move)
+
+    def _may_move(self, node: fx.Node) -> bool:
+        return order.is_light(node) and node not in self._claimed and node not in self._owners
 
 
 def _pairs(siblings: list[Matmul]) -> Iterator[list[Matmul]]:

@@ -1,9 +1,9 @@
 """The matmuls of a post-grad FX graph, as far as fusion must know them before they are lowered."""
 
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from catlass_templates.problem import Role
 from torch_npu_inductor.compat.config import config
 from torch_npu_inductor.inductor.fusion import order, translate
-from torch_npu_inductor.ops import Call, Operand, Operator, operators
+from torch_npu_inductor.ops import Call, Operand, Operator, operators_by_target
 
 aten = torch.ops.aten
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
@@ -22,12 +22,19 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+class Term(NamedTuple):
+    """A thin product that is added to another. `nodes` lead from it and the other to their sum."""
+
+    matmul: "Matmul"
+    nodes: list[fx.Node]
+
+
 @dataclass(eq=False)
 class Matmul:
-    """`product` is `node`, or the one item of the list that it returns.
+    """`product` is `node`, the one item of the list that it returns, or its sum with a `term`.
 
     The `value` of each operand of `call` is its node. `stretches` are the graph's, as `order`
-    numbers them.
+    numbers them, and `totals` are all such sums in it.
     """
 
     node: fx.Node
@@ -35,6 +42,8 @@ class Matmul:
     operator: Operator
     call: Call
     stretches: Mapping[fx.Node, int]
+    term: Term | None = None
+    totals: Container[fx.Node] = ()
 
     def is_quiet_until(self, other: fx.Node) -> bool:
         return self.stretches[self.node] == self.stretches[other]
@@ -42,7 +51,7 @@ class Matmul:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Of the product, as kernels see it."""
-        shape = self.product.meta["val"].shape
+        shape = (self.node if self.term else self.product).meta["val"].shape
         return (shape[:-1].numel(), shape[-1]) if self.call.folds_rows else tuple(shape)
 
     @property
@@ -54,7 +63,8 @@ class Matmul:
     def own_operands(self) -> list[fx.Node]:
         """Those that it has in common with no other matmul of the same `a`."""
         own = self.call.b, self.call.bias, self.call.extras.get(Role.SCALE)
-        return [operand.value for operand in own if operand]
+        factors = self.term.matmul.call.inputs if self.term else ()
+        return [operand.value for operand in (*own, *factors) if operand]
 
     @property
     def left_side(self) -> Hashable:
@@ -78,7 +88,7 @@ def fusible_matmuls(graph: fx.Graph) -> Iterator[Matmul]:
     What `checkpoint` recomputes is left out, since it must come out the same in two graphs that
     would fuse it differently.
     """
-    known = {target: each for each in operators().values() for target in each.targets}
+    known = operators_by_target()
     stretches = order.stretches(graph)
     for node in graph.nodes:
         if node.op != "call_function" or node.target not in known or is_recomputed(node):

@@ -35,16 +35,19 @@ def put_after(anchor: fx.Node, nodes: Sequence[fx.Node]) -> None:
 
 
 def put_before(
-    anchor: fx.Node, nodes: Sequence[fx.Node], may_move: Callable[[fx.Node], bool]
+    anchor: fx.Node,
+    nodes: Sequence[fx.Node],
+    may_move: Callable[[fx.Node], bool],
+    most: int = _MOST_MOVED,
 ) -> bool:
-    """Moves `nodes` and what they depend on, if all that is views and elementwise operations."""
+    """Moves `nodes` and what they depend on, if all that may move."""
     late: set[fx.Node] = set()
     waiting = list(nodes)
     while waiting:
         node = waiting.pop()
         if node < anchor or node in late:
             continue
-        if node is anchor or len(late) == _MOST_MOVED or not (_is_light(node) and may_move(node)):
+        if node is anchor or len(late) == most or not may_move(node):
             return False
         late.add(node)
         waiting += node.all_input_nodes
@@ -53,7 +56,11 @@ def put_before(
     return True
 
 
-def _is_light(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def is_light(node: fx.Node) -> bool:
+    """Whether it is a view or elementwise."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_view = getattr(node.target, "is_view", False)
-    return node.op == "get_attr" or is_view or is_pointwise or translate.is_cast(node)
+    return node.op == "get_attr" or is_view(node) or is_pointwise or translate.is_cast(node)

@@ -1,6 +1,7 @@
 """Makes one fused site of the sites of matmuls that are being lowered."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch_npu_inductor.inductor import hints, in_place
 from torch_npu_inductor.inductor.fusion.match import Axes, Epilogue
 from torch_npu_inductor.inductor.fusion.matmuls import SHARED_ROLES, Matmul
 from torch_npu_inductor.inductor.site import Site
-from torch_npu_inductor.ops import Operand, operator_for
+from torch_npu_inductor.ops import Call, Operand, operator_for
 from torch_npu_inductor.ops.mm import broadcast_strides_of, strides_of
 
 
@@ -26,12 +27,29 @@ def sibling(first: Site, matmul: Matmul) -> Site | None:
     call = given.map(lambda x: shared.get(x) or hints.unsettled(V.graph.env[x.value]))
     call = hints.settled(call)
     size = [*first.layout.size[:-1], call.b.value.get_size()[-1]]
-    layout = ir.FixedLayout(first.layout.device, first.layout.dtype, size)
+    return _site(matmul, call, ir.FixedLayout(first.layout.device, first.layout.dtype, size))
+
+
+def alone(matmul: Matmul) -> Site | None:
+    """The site of a later `mm` whose operands are lowered already, if it has a problem."""
+    call = hints.settled(matmul.call.map(lambda x: hints.unsettled(V.graph.env[x.value])))
+    size = [call.a.value.get_size()[0], call.b.value.get_size()[1]]
+    return _site(matmul, call, ir.FixedLayout(call.a.device, call.a.dtype, size))
+
+
+def _site(matmul: Matmul, call: Call, layout: ir.Layout) -> Site | None:
     problem = matmul.operator.read_problem(call, hints.of_layout(layout))
     return None if isinstance(problem, str) else Site(problem, call, layout)
 
 
-def together(sites: Sequence[Site], epilogue: Epilogue | None, unquantised: Any = None) -> Site:
+def together(
+    sites: Sequence[Site],
+    epilogue: Epilogue | None,
+    lowered: Mapping[fx.Node, Any],
+    unquantised: Any = None,
+    terms: Sequence[Site | None] = (),
+    are_apart: bool = False,
+) -> Site:
     """Its outputs are the epilogue's, or else the products. Its kernel quantises `unquantised`."""
     first, matmuls = sites[0], tuple(site.problem for site in sites)
     operands, prologue, inputs = [site.call.by_role for site in sites], None, []
@@ -48,11 +66,16 @@ def together(sites: Sequence[Site], epilogue: Epilogue | None, unquantised: Any 
             for x, root in zip(epilogue.outputs, roots, strict=True)
         ]
         stores = tuple(map(_store, roots, layouts, repeat(first)))
-        inputs = [_extra(node, axes) for node, axes in epilogue.extras.items()]
+        inputs = [_extra(lowered[node], axes) for node, axes in epilogue.extras.items()]
         described = tuple(map(_input, inputs, epilogue.extras.values()))
         fusion = Fusion(matmuls, stores, described, prologue)
-        if len(stores) == len(sites) == 1 and first.problem.is_plain and not roots[0].axis:
+        if len(stores) == len(sites) == 1 and in_place.suits(first.problem) and not roots[0].axis:
             into = in_place.target_of([epilogue.matmuls[0].node, *epilogue.nodes], layouts[0])
+    if any(terms):
+        fusion = replace(fusion, terms=tuple(x.problem if x else None for x in terms))
+        for own, term in zip(operands, terms, strict=True):
+            own |= {Role.LEFT_FACTOR: term.call.a, Role.RIGHT_FACTOR: term.call.b} if term else {}
+    fusion = replace(fusion, are_apart=are_apart)
     in_order = fusion.in_order(operands, inputs)
     return Site(
         fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:], into=into
@@ -70,9 +93,9 @@ def _store(node: Node, layout: ir.Layout, site: Site) -> Store:
     return Store(node, out.element, operator_for(site.problem).problem(site.call, out).out)
 
 
-def _extra(node: fx.Node, axes: Axes) -> Operand:
+def _extra(value: Any, axes: Axes) -> Operand:
     lengths = convert_shape_to_inductor(axes.lengths)
-    return hints.in_memory(lowering.view(V.graph.env[node], lengths))
+    return hints.in_memory(lowering.view(value, lengths))
 
 
 def _input(extra: Operand, axes: Axes) -> Input:

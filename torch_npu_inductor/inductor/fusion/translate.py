@@ -83,6 +83,8 @@ def names_of(nodes: Sequence[fx.Node]) -> tuple[str, ...]:
             name = "cast"
         elif operation_of(node) == "gelu_tanh":
             name = "gelu_tanh"
+        if name.endswith("_backward"):  # Each of its steps has a source of its own.
+            return name, None
         return name, sources[0].name if sources else node
 
     return tuple(name for (name, _), _ in itertools.groupby(map(origin, nodes)))

@@ -54,7 +54,7 @@ _IN_PROFILES = """
 """
 _OTHERS = """
     _int_mm _grouped_mm npu_quant_matmul.int32 npu_grouped_matmul.int32
-    npu_quant_matmul.mx npu_grouped_matmul.mx
+    npu_quant_matmul.mx npu_grouped_matmul.mx addmm.mixed
 """
 OF_PROFILES = covering(_IN_PROFILES, *get_args(WayIn), layouts=False)
 EVERYTHING = covering(_IN_PROFILES + _OTHERS, *get_args(WayIn))

@@ -99,6 +99,7 @@ _CheckedStore, _CheckedInput = _checked_form(Store, {}), _checked_form(Input, {}
 _PARTS: dict[str, Any] = {
     "matmuls": Annotated[list[_CheckedProblem], _SOME],  # type: ignore[valid-type]
     "stores": Annotated[list[_CheckedStore], _SOME],  # type: ignore[valid-type]
+    "terms": tuple[_CheckedProblem | None, ...],  # type: ignore[valid-type]
     "inputs": tuple[_CheckedInput, ...],  # type: ignore[valid-type]
 }
 _CheckedFusion = _checked_form(Fusion, _PARTS)
