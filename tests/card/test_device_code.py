@@ -8,7 +8,7 @@ import pytest
 
 from catlass_templates import DType, chip_named, starter
 from catlass_templates.graph.fusion import Fusion
-from catlass_templates.graph.operations import OPERATIONS
+from catlass_templates.graph.operations import OPERATIONS, SOFTMAX
 from catlass_templates.problem import FLOAT_DTYPES
 from torch_npu_inductor import installation
 from torch_npu_inductor.cli.health.selftest_cases import cases
@@ -35,8 +35,8 @@ def in_dtype(fusion, dtype):
     def changed(parts):
         return tuple(replace(x, dtype=dtype) if x.dtype in FLOAT_DTYPES else x for x in parts)
 
-    parts = map(changed, (fusion.matmuls, fusion.stores, fusion.inputs))
-    return Fusion(*parts, terms=fusion.terms, are_apart=fusion.are_apart)
+    stores = fusion.stores if SOFTMAX[0] in fusion.operations else changed(fusion.stores)
+    return Fusion(changed(fusion.matmuls), stores, changed(fusion.inputs))
 
 
 def sources(chip, side):
