@@ -197,3 +197,16 @@ def test_a_cold_compile_leaves_the_peak_of_memory_as_it_was():
     torch.compile(lambda x, w: x @ w, options={**ONLY_CATLASS, "fx_graph_cache": False})(x, w)
     assert (report()[-1].backend, report()[-1].source) == ("catlass", "measured")
     assert torch.npu.max_memory_allocated() < peak + (2 << 20)
+
+
+def test_a_server_records_every_smaller_bucket_with_its_largest_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_npu_inductor.eager.tunes_smaller_buckets", True)
+    enable(mode="record", tuning_file=tmp_path / "tuning.json")
+    x, w = (torch.ones(rows, 32).half().npu() for rows in (120, 48))
+    x @ w.T
+    recorded = TuningFile(tmp_path / "tuning.json").entries()
+    assert sorted(each.problem.m for each in recorded) == [16, 64, 96, 128]
+    reported = len(report())
+    for rows in (1, 70):
+        x[:rows] @ w.T
+    assert len(report()) == reported

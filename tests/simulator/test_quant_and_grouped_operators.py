@@ -129,6 +129,11 @@ def test_int8_groups():
         ({"split_item": 0}, Forbidden, "split_item"),
         ({"bias": seeded(4, 9, dtype=float32)}, Forbidden, "bias must be one of"),
         ({"scale": scales(4, 9)}, Forbidden, "scale must be one of"),
+        (
+            {"weight": integers(4, 40, 2, dtype=int32), "scale": scales(4, 1, 16)},
+            NotSimulated,
+            "int32",
+        ),
         ({"act_type": 1}, NotSimulated, "act_type"),
         ({"group_type": -1}, NotSimulated, "a tensor for each group"),
     ],

@@ -37,6 +37,8 @@ class Serving:
 
 
 current: Serving | None = None
+tunes_smaller_buckets = False
+"""In a server, whose start-up runs its largest batch, and whose requests must not wait."""
 
 
 def start(settings: Settings, undo: contextlib.ExitStack) -> None:

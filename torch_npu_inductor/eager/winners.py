@@ -13,7 +13,7 @@ import torch
 
 from catlass_templates import Problem, Strides
 from catlass_templates.graph.fusion import Computation, first_matmul
-from torch_npu_inductor import results, toolchain
+from torch_npu_inductor import eager, results, toolchain
 from torch_npu_inductor.compat.overrides import as_on_a_new_thread
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.eager.budget import Budget
@@ -89,7 +89,10 @@ class Winners:
                 variable.set(value)
             changes: Any = {"has_compiler": isinstance(problem, Problem), "way_in": "eager"}
             offer = dataclasses.replace(switches.offer(), **changes, is_optional=self._is_optional)
-            return self._find(as_asked(_with_one_row_plain(problem)), DeviceManager(device), offer)
+            asked, manager = as_asked(_with_one_row_plain(problem)), DeviceManager(device)
+            for m in self._buckets_ahead(first_matmul(asked).m, manager):
+                self._find(size_ranges.with_m(asked, m), manager, offer)
+            return self._find(asked, manager, offer)
 
         with as_on_a_new_thread():
             return self._context.copy().run(with_own_switches)
@@ -101,6 +104,12 @@ class Winners:
     def overrule(self, winner: Winner, reason: str) -> None:
         """Reports a call that the vendor computes although its problem has another winner."""
         self.leave_to_vendor(_on_vendor(winner.result, winner.vendor_name, reason))
+
+    def _buckets_ahead(self, m: int, manager: DeviceManager) -> list[int]:
+        is_learning = self._settings.mode in ("tune", "record")
+        if not (eager.tunes_smaller_buckets and is_learning) or manager.is_capturing():
+            return []
+        return [size for size in self._settings.dynamic_m if size < self._bucket(m)]
 
     def _bucket(self, m: int) -> int:
         return size_ranges.serving(self._settings.dynamic_m, m)

@@ -121,7 +121,7 @@ def _winners(chosen: settings.Settings, serving: eager.Serving | None) -> Winner
 def _on_vendor(problem: Problem, a: Tensor, b: Tensor, *bias: Tensor, out: Tensor) -> None:
     wide: Any = {"out_dtype": out.dtype} if problem.out_dtype else {}
     if bias:
-        torch.addmm(*bias, a, b, **wide, out=out)
+        torch.addmm(bias[0], a, b, **wide, out=out)
     else:
         torch.mm(a, b, out=out)
 

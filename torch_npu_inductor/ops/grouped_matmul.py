@@ -64,6 +64,8 @@ class GroupedMatmul(ScaledOperator):
             )
         elif reason := why_not_without(given, "offset", "act_type", *others):
             call.why_not = reason
+        elif a.dtype == torch.int8 and b.dtype == int32:
+            call.why_not = "there are no kernels for W4A8, whose weights are packed in int32"
         elif given["group_list_type"] not in (None, 0, 1):
             call.why_not = "the kernels take a group_list_type of 0 or 1"
         elif (a.rank, b.rank, group_list.rank) != (2, 2 if along_k else 3, 1):

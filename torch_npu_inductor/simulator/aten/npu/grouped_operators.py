@@ -108,6 +108,8 @@ def _checked_operands(call: VendorCall) -> _Operands:
 
     given, group_list = _Operands(*(tensors[0] for tensors in lists)), call["group_list"]
     x, weight = given.x, given.weight
+    # Packed weights, such as W4A8's, have rules of their own for all the shapes below.
+    call.simulate_only(weight.dtype == x.dtype, f"{x.dtype} by {weight.dtype}")
     listed = group_list is not None and group_list.dtype == int64 and group_list.dim() == 1
     call.require(listed, "group_list must be an int64 tensor with one axis")
     groups = len(group_list)
@@ -141,7 +143,6 @@ def _can_be_read(matrix: Tensor, transposed: bool) -> bool:
 def _checked_dtype(call: VendorCall, given: _Operands) -> torch.dtype:
     """The output's dtype."""
     inputs, dtype = given.x.dtype, call.dtype("output_dtype", given.x.dtype)
-    call.simulate_only(given.weight.dtype == inputs, f"{inputs} by {given.weight.dtype}")
     call.simulate_only(dtype != int8, "an int8 output")
     form = f"a {dtype} output from {inputs}"
     combinations = _ON_ATLAS if runtime.chip().arch.number == 2201 else _ON_950
