@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from catlass_templates.gemm.form import Form
 from catlass_templates.graph.fusion import Computation, Fusion
-from catlass_templates.tiling import Tiling, round_up
+from catlass_templates.tiling import FRACTAL, Tiling, round_up
 
 _SLICE_BYTES = 128  # The deepest that a tile 256 wide has room for.
 
@@ -40,6 +40,8 @@ def why_not(form: Form, tiling: Tiling) -> str | None:
         return "a reduction's order depends on the tile, and so on the batch"
     if form.fusion.prologue:
         return "only small batches quantise in the same launch"
+    if any(term.k > FRACTAL for term in form.fusion.terms if term):
+        return "a term of more than one fractal is sliced as the tile allows"
     has_whole_slices = form.is_int8 or tiling.k % _depth(form) == 0 or tiling.k >= form.first.k
     is_in_order = has_whole_slices and tiling == nearest(form, tiling)
     return None if is_in_order else "its order of summation depends on the batch"
