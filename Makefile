@@ -7,27 +7,31 @@ BENCH := .venv/.benchmarks
 VLLM := .venv-vllm
 OLD := .venv-torch210
 CONDA ?= micromamba
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+SELECTED ?= -m 'not thorough'
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
+.PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
 
-test: lint types
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not thorough'
+test: lint types test-selected
+
+test-selected: $(READY)
+	$(PYTEST) $(SELECTED)
 
 # The rest: most kernels for Ascend 950, the longer property tests, whole programs and mutants.
 test-thorough: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m thorough $(PYTEST_FLAGS)
+	$(PYTEST) -m thorough
 
 test-all: lint types
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 # The tests that build few kernels.
 test-quick: lint types
-	$(BIN)/pytest -n 2 --dist loadfile tests/test_layout.py tests/test_docs.py tests/device \
+	$(PYTEST) tests/test_layout.py tests/test_docs.py tests/device \
 		tests/cli/test_shapes.py tests/kernels/test_templates.py tests/kernels/test_cost_model.py \
 		tests/inductor/test_lowering.py tests/inductor/test_modes.py tests/tuning \
 		--ignore tests/tuning/test_tuner.py --ignore tests/tuning/test_search.py
@@ -36,11 +40,12 @@ test-quick: lint types
 vllm: $(VLLM)/.installed
 	mkdir -p $(VLLM)/home
 	export XDG_CACHE_HOME="$${XDG_CACHE_HOME:-$$HOME/.cache}"; cd $(VLLM)/home && \
-		HOME="$$PWD" VLLM_CACHE_ROOT="$$PWD/cache" ../bin/python ../../examples/vllm_generate.py
+		PYTHONDONTWRITEBYTECODE= HOME="$$PWD" VLLM_CACHE_ROOT="$$PWD/cache" \
+		../bin/python ../../examples/vllm_generate.py
 
 VLLM_TESTS ?= tests/serving
 test-vllm: $(VLLM)/.installed
-	$(VLLM)/bin/python -m pytest $(VLLM_TESTS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/python -m pytest $(VLLM_TESTS)
 
 test-torch-2.10: $(OLD)/.installed
 	$(OLD)/bin/python -m pytest tests/test_older_release.py tests/eager tests/tuning/test_tuning_file.py \
@@ -72,11 +77,13 @@ format: $(READY)
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 # torch_npu cannot load beside PyPI's torch, a CUDA build. pip's own index may have the CPU one.
+# pip would compile on one core. Some packages have files for a newer Python, which do not compile.
 $(READY): pyproject.toml setup.py torch_npu_inductor.pth
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps '$(TORCH)' 2>/dev/null || \
-		$(BIN)/pip install --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps '$(TORCH)' 2>/dev/null || \
+		$(BIN)/pip install --no-compile --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
+	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	$(BIN)/python -m compileall -q catlass_templates torch_npu_inductor
 	touch $@
 
@@ -86,11 +93,12 @@ $(BENCH): $(READY)
 
 # vLLM needs other releases of transformers and numpy. All else, torch included, comes from .venv.
 # vllm-ascend expects vLLM built for no device, which is its wheel without the CUDA extensions.
+# Little of all this is ever imported, so that is compiled as it is used.
 $(VLLM)/.installed: environments/vllm/requirements.txt environments/vllm/without-dependencies.txt | $(READY)
 	$(BIN)/python -m venv --clear $(VLLM)
 	$(BIN)/python environments/link.py $(VLLM)
-	$(VLLM)/bin/pip install --quiet --only-binary :all: -r environments/vllm/requirements.txt
-	$(VLLM)/bin/pip install --quiet --no-deps -r environments/vllm/without-dependencies.txt
+	$(VLLM)/bin/pip install --quiet --no-compile --only-binary :all: -r environments/vllm/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps -r environments/vllm/without-dependencies.txt
 	find $(VLLM)/lib/*/site-packages/vllm -name '*.so' -delete
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
 		--include '*.json' --include '*.txt' --include model.safetensors

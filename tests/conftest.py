@@ -1,11 +1,16 @@
+import collections
 import os
+import runpy
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import on_a_card
 import pytest
 from hypothesis import HealthCheck, settings
+
+runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 
 settings.register_profile(
     "seeded",
@@ -38,7 +43,7 @@ def pytest_configure(config):
         on_a_card.bar_the_simulator(pytest.MonkeyPatch())
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     # These run the same kernels as for Atlas A2, and building them again takes minutes.
     again = "matmul schedules fused_matmul fused_operations several_weights quant_grouped mutants"
     files = {f"test_{name}.py" for name in again.split()}
@@ -46,6 +51,15 @@ def pytest_collection_modifyitems(items):
         ids = getattr(getattr(item, "callspec", None), "id", "").split("-")
         if item.path.parent.name == "kernels" and item.path.name in files and "950" in ids:
             item.add_marker("thorough")
+    if hasattr(config, "workerinput"):
+        put_long_files_first(items)
+
+
+def put_long_files_first(items):
+    """So that the workers end together. A file of only thorough tests has few, and long ones."""
+    tests = collections.Counter(item.path for item in items)
+    mixed = {item.path for item in items if not item.get_closest_marker("thorough")}
+    items.sort(key=lambda item: (item.path in mixed, -tests[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
