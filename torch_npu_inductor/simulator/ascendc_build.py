@@ -17,6 +17,12 @@ _TIMING = ("clock.cpp", "global_memory.cpp", "rates.cpp")  # The L2 is the runti
 _VECTORISED = ("copies", "fixpipe", "loads", "mmad", "sync", "vector_math")
 _SELDOM = ("auto_sync", "queues", "rearranging", "report", "scalars", "selection", "source_lines")
 _OPTIMISERS = {"vectorised": "-O3", "control": "-O2", "seldom": "-Og"}
+# On a kernel, which is one long function of calls, these of GCC's passes take a sixth of the build.
+_SLOW_PASSES = """
+    cprop-registers dse forward-propagate if-conversion if-conversion2
+    move-loop-invariants reorder-blocks shrink-wrap tree-bit-ccp tree-dominator-opts tree-dse
+    tree-loop-optimize tree-pta tree-reassoc tree-sink tree-slsr
+"""
 
 
 def kernel_recipe(
@@ -31,8 +37,10 @@ def kernel_recipe(
     compiler = builder.host_compiler()
     # Unique symbols would keep a library from unloading, and tail calls would lose source lines.
     keep_apart = ["-fno-optimize-sibling-calls"] if _is_clang(compiler) else ["-fno-gnu-unique"]
+    quickly = ["-fira-region=one", *(f"-fno-{name}" for name in _SLOW_PASSES.split())]
     compile_ = [
         *(compiler, "-std=c++17", "-O1", "-gdwarf-4", "-g1", "-fPIC", "-fno-plt", *keep_apart),
+        *([] if _is_clang(compiler) else quickly),
         *("-fno-exceptions", "-fno-strict-aliasing", "-fno-semantic-interposition"),
         *(f"-DCATLASS_ARCH={arch.number}", f"-D__NPU_ARCH__={arch.number}"),
         *("-isystem", str(_INCLUDE), "-include", "kernel_operator.h", "-MD", *flags, "kernel.cpp"),
