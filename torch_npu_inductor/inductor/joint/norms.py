@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from torch_npu_inductor.inductor.as_eager.nodes import is_on_npu, value_of
+from torch_npu_inductor.inductor.fusion.matmuls import are_same
 from torch_npu_inductor.inductor.joint.attention.layouts import SWAP, lies_tokens_first
 from torch_npu_inductor.inductor.joint.new_nodes import add_before, trace
 
@@ -18,8 +19,9 @@ def average_heads_as_they_lie(graph: fx.Graph) -> None:
         squares, *others = mean.args
         if mean.kwargs or others not in ([[-1], True], [[3], True]) or not is_on_npu(mean):
             continue
-        scaling = _steps_to_the_scale(mean)
-        if scaling and value_of(squares).dim() == 4 and lies_tokens_first(squares):
+        scaling, shape = _steps_to_the_scale(mean), value_of(squares).shape
+        has_heads = len(shape) == 4 and not are_same(shape[1:2], [1])
+        if scaling and has_heads and lies_tokens_first(squares):
             rows = add_before(mean, aten.permute.default, squares, SWAP)
             of_rows = add_before(mean, aten.mean.dim, rows, *others)
             mean.replace_all_uses_with(add_before(mean, aten.permute.default, of_rows, SWAP))
