@@ -1,6 +1,7 @@
 """Norms, rotary embeddings and the layouts around attention: their launches and their errors."""
 
 import functools
+import re
 
 import on_a_card
 import pytest
@@ -140,6 +141,19 @@ def test_a_norm_with_its_residual_at_the_extremes():
     assert all(each.isfinite().all() for each in results)
     assert_launched(forward, generated=1)
     assert_launched(backward, generated=2)
+
+
+def test_no_norm_adds_up_the_terms_of_earlier_ones():
+    def layers(x, weight):
+        for _ in range(4):
+            x = x + norm(x, weight).cumsum(0)
+        return norm(x, weight)
+
+    tensors = seeded(8, 16), seeded(16)
+    out, (code,) = run_and_get_code(torch.compile(layers), *(x.npu() for x in tensors))
+    assert_matches(out, layers(*tensors))
+    # The residual, the update and the weight.
+    assert max(map(int, re.findall(r"in_ptr(\d+)", code))) < 3
 
 
 def by_chunks(x, cos, sin):

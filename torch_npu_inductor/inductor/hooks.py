@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
-from torch_npu_inductor.inductor import graph_matmuls, plain_formats, rotary
+from torch_npu_inductor.inductor import graph_matmuls, plain_formats, residuals, rotary
 from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
@@ -18,6 +18,7 @@ def attach(graph: Any, module: fx.GraphModule) -> None:
     decompose_matmuls(module)
     lazy_signs.compute_in(module.graph)
     rotary.join_in(module.graph)
+    residuals.store_at_each_norm(module.graph)
     graph.npu_inductor_fusions = Fusions.survey(module.graph)
     graph.run_node = functools.partial(_run_node, graph)
     graph.init_wrapper_code = functools.partial(_init_wrapper_code, graph)
@@ -39,7 +40,7 @@ def unprinted_facts(module: fx.GraphModule | None) -> list[object]:
 def _run_node(graph: Any, node: fx.Node) -> Any:
     report_if_never_lowered(node)
     result = Fusions.of(graph).run_node(node, type(graph).run_node.__get__(graph))
-    if STORED_ONCE in node.meta:
+    if STORED_ONCE in node.meta and isinstance(result, ir.TensorBox):  # No epilogue has taken it.
         result.realize()
     if node.op == "call_function" and "npu_format_cast" in str(node.target):
         # Its storage keeps the format, in which no later result is written.
