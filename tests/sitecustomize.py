@@ -3,9 +3,7 @@
 Python imports this as it starts, in each child that has this folder on its path.
 """
 
-import atexit
 import gc
 
 young, middle, _ = gc.get_threshold()
 gc.set_threshold(young, middle, 1000)
-atexit.register(gc.freeze)
