@@ -7,7 +7,7 @@ from torch import fx
 
 from torch_npu_inductor.compat.inductor import decompose_matmuls, ir, tree_leaves
 from torch_npu_inductor.inductor import graph_matmuls, plain_formats, residuals, rotary
-from torch_npu_inductor.inductor.as_eager import casts, lazy_signs
+from torch_npu_inductor.inductor.as_eager import casts, lazy_signs, writes
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
 from torch_npu_inductor.inductor.lowering import report_if_never_lowered
@@ -39,6 +39,7 @@ def unprinted_facts(module: fx.GraphModule | None) -> list[object]:
 
 def _run_node(graph: Any, node: fx.Node) -> Any:
     report_if_never_lowered(node)
+    writes.store_earlier_reads(graph, node)
     result = Fusions.of(graph).run_node(node, type(graph).run_node.__get__(graph))
     if STORED_ONCE in node.meta and isinstance(result, ir.TensorBox):  # No epilogue has taken it.
         result.realize()

@@ -1,5 +1,7 @@
 """Puts back the copies that a graph's writes need. Passes remove them as if nothing was written."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -43,6 +45,14 @@ def copy_overlapping_sources(graph: fx.Graph) -> None:
         for source in sources:
             if _memory_of(source) is _memory_of(target) and not _is_onto_itself(write):
                 write.replace_input_with(source, _copy(source, before=write))
+
+
+def store_earlier_reads(lowering: Any, node: fx.Node) -> None:
+    """Before a write that is left to the vendor. Inductor would put those reads off until after."""
+    if node.target is aten.copy_.default or not _writes_its_first_argument(node):
+        return
+    if is_on_npu(node) and (name := lowering.env[node.args[0]].maybe_get_name()):
+        lowering.mark_buffer_mutated(name)
 
 
 def _writes_its_first_argument(node: fx.Node) -> bool:
