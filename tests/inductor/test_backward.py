@@ -76,11 +76,13 @@ def test_each_derivative_and_its_bias_gradient_are_in_the_matmul_before_them(alw
     assert fused[-26:].count("add") == 5 and "add add" in fused  # The residuals' gradients.
 
 
-def test_lora_rides_on_its_base_matmuls(always_fused):
-    assert fusions_in_a_step(adapted(Mlp(functional.silu, is_gated=True))) == [
+def test_lora_rides_on_its_base_matmuls_with_a_weight_at_two_scales(always_fused):
+    model = adapted(Mlp(functional.silu, is_gated=True), alpha_pattern={"up": 5})
+    model.up.lora_B["default"].weight = model.gate.lora_B["default"].weight
+    assert fusions_in_a_step(model) == [
         *("2 weights", "2 weights low_rank silu mul cast", "", "low_rank add", "", ""),
         "low_rank mul mul cast cast mul silu_backward cast mul cast",
-        *("2 weights", "low_rank", "2 weights", "3 weights", "low_rank add"),
+        *("2 weights", "", "low_rank", "", "3 weights", "low_rank add"),
     ]
 
 

@@ -68,10 +68,9 @@ def _weight_of(matmul: Matmul) -> fx.Node | None:
     if node.target is not aten.permute.default or node.args[1] != [1, 0]:
         return None
     (node,) = node.all_input_nodes
-    if translate.is_cast(node):
+    if translate.is_cast(node) and matmul.is_quiet_until(node):
         (node,) = node.all_input_nodes
     value = node.meta["val"]
     is_fixed = all(isinstance(size, int) for size in value.shape) and value.is_contiguous()
-    is_untouched = all(matmul.is_quiet_until(user) for user in node.users if user < matmul.node)
     is_input = node.op == "placeholder" and value.is_floating_point()
-    return node if is_input and is_fixed and is_untouched else None
+    return node if is_input and is_fixed else None
