@@ -49,6 +49,7 @@ test-vllm: $(VLLM)/.installed
 
 test-torch-2.10: $(OLD)/.installed
 	$(OLD)/bin/python -m pytest tests/test_older_release.py tests/eager tests/tuning/test_tuning_file.py \
+		tests/loss/test_log_probs.py \
 		--ignore tests/eager/test_custom_operators.py --ignore tests/eager/test_training.py
 
 lint: $(READY)

@@ -7,7 +7,6 @@ from compiling import count_of, launches
 from torch._dynamo.backends.debugging import aot_eager
 
 import torch_npu_inductor
-from torch_npu_inductor.inductor import head
 
 # Tests share these, and so their kernels. The classes make a whole chunk and a ragged one.
 BATCH, LENGTH, FEATURES, CLASSES = 2, 11, 32, 3205
@@ -74,6 +73,8 @@ def assert_ran_the_head(launched, backward=True):
 
 def rewritten(function, **options):
     """Through our rewrite and AOTAutograd, but not through Inductor, which takes seconds."""
+    from torch_npu_inductor.inductor import head  # The other tests also run on older releases.
+
     torch._dynamo.reset()
 
     def backend(module, inputs):

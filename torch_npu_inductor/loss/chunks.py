@@ -5,6 +5,7 @@ L2 when it is multiplied, and the logits that were kept are never written to.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -110,18 +111,9 @@ def forward(
 
 @forward.register_fake
 def _(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    wanted: Tensor,
-    factors: Tensor | None,
-    cap_scale: float,
-    ignore_index: int | None,
-    width: int,
-    keeps_logits: bool,
-    finds_top: bool,
-    group: str | None,
+    hidden: Tensor, weight: Tensor, bias: Any, wanted: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
+    *_, keeps_logits, finds_top, group = others
     tokens, classes = hidden.shape[0], weight.shape[0]
     return (
         hidden.new_empty((tokens, classes) if keeps_logits else (0,)),
@@ -182,9 +174,8 @@ def backward(
 
 
 @backward.register_fake
-def _(hidden: Tensor, weight: Tensor, *others: object) -> tuple[Tensor, Tensor, Tensor]:
-    needed = others[-2]
-    assert isinstance(needed, list)
+def _(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, needed, _ = others
     return _gradients(hidden, weight, needed)
 
 
