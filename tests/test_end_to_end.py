@@ -42,7 +42,8 @@ def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     done = run_python("-u", example, TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS")
     assert "The updates match" in done.stdout
     linear_layers = 2 * 7 + 1  # Each has a product forward, and two backward.
-    assert products_on_catlass("mm", done.stdout) == 3 * linear_layers
+    assert products_on_catlass("mm", done.stdout) == 3 * linear_layers - 1
+    assert products_on_catlass("addmm", done.stdout) == 1  # The head's, which sums over chunks.
 
 
 @pytest.mark.simulator
