@@ -32,7 +32,9 @@ const char* NameOf(Type type) {
                                     "uint32_t",
                                     "float",
                                     "a 64-bit type",
-                                    "a 4-bit or 8-bit type"};
+                                    "a 4-bit or 8-bit type",
+                                    "fp8_e4m3fn_t",
+                                    "fp8_e5m2_t"};
   return kNames[static_cast<int>(type)];
 }
 

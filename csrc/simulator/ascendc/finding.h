@@ -35,7 +35,7 @@ const char* NameOf(Memory memory);
 const char* NameOf(Type type);
 const char* NameOf(pipe_t pipe);
 
-inline constexpr uint8_t kTypeSizes[] = {1, 1, 2, 2, 2, 2, 4, 4, 4, 8, 1};
+inline constexpr uint8_t kTypeSizes[] = {1, 1, 2, 2, 2, 2, 4, 4, 4, 8, 1, 1, 1};
 constexpr uint64_t SizeOf(Type type) { return kTypeSizes[static_cast<int>(type)]; }
 
 __attribute__((format(printf, 1, 2))) std::string Format(const char* format, ...);

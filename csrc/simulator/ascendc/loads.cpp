@@ -61,8 +61,7 @@ __attribute__((always_inline)) inline void StartLoad(Core& core, Ref dst, Ref sr
   core.Start(PIPE_MTE1);
   RequireMemory("the source", src, Memory::kL1);
   if (dst.memory != Memory::kL0B) RequireMemory("the destination", dst, Memory::kL0A);
-  if (src.type == Type::kB64 || src.type == Type::kOtherB8)
-    Fail("unsupported", "the simulator cannot load %s", NameOf(src.type));
+  if (src.type >= Type::kB64) Fail("unsupported", "the simulator cannot load %s", NameOf(src.type));
 }
 
 __attribute__((always_inline)) inline void MoveFractals(Core& core, Ref dst, Ref src,

@@ -21,6 +21,7 @@ constexpr uint32_t kBytes = SetOf(Type::kI8, Type::kU8), kShorts = SetOf(Type::k
 constexpr uint32_t kWords = SetOf(Type::kI32, Type::kU32), kIntegers = kBytes | kShorts | kWords;
 constexpr uint32_t kSigned = kFloats | SetOf(Type::kI16, Type::kI32);
 constexpr uint32_t kWide = kFloats | kBrain | kShorts | kWords, kAll = kWide | kBytes;
+constexpr uint32_t kFloat8 = SetOf(Type::kE4M3, Type::kE5M2);
 
 // In the order of VectorOp.
 constexpr VectorOpInfo kOps[] = {
@@ -85,6 +86,7 @@ constexpr Conversion kConversions[] = {
     {SetOf(Type::kF32), SetOf(Type::kF32, Type::kBf16), kRoundings, kRoundings},
     {SetOf(Type::kF16), kBrain, 0, kRoundings},
     {kBrain, SetOf(Type::kF16), 0, kRoundings},
+    {SetOf(Type::kF32), kFloat8, 0, SetOf(RoundMode::CAST_RINT)},
 };
 
 constexpr uint64_t kChunk = 256;
@@ -119,6 +121,17 @@ double RoundFor(double value, Type to, Type from, RoundMode mode) {
   const bool inwards = mode == RoundMode::CAST_TRUNC ||
                        mode == (value > 0 ? RoundMode::CAST_FLOOR : RoundMode::CAST_CEIL);
   return inwards && to == Type::kF16 ? std::clamp(rounded, -65504.0, 65504.0) : rounded;
+}
+
+// What a value out of range gives depends on a saturation mode, so here it is NaN.
+uint8_t Float8Of(float value, Type type) {
+  const bool is_e4m3 = type == Type::kE4M3;
+  const int places = is_e4m3 ? 3 : 2, least = is_e4m3 ? -6 : -14;
+  const float magnitude = std::abs(value);
+  if (!(magnitude <= (is_e4m3 ? 448 : 57344))) return 0x7f;
+  const int exponent = std::max(std::ilogb(magnitude), least);
+  const int steps = std::nearbyint(std::ldexp(magnitude, places - exponent));
+  return std::signbit(value) << 7 | (((exponent - least) << places) + steps);
 }
 
 template <class Value>
@@ -264,6 +277,11 @@ void Apply(const VectorCall& call, uint8_t* const operands[3], uint64_t count) {
   const Type to = call.types[0], from = call.types[1];
   if (call.op == VectorOp::kCopy)
     return void(std::memmove(operands[0], operands[1], count * SizeOf(to)));
+  if (SetOf(to) & kFloat8) {
+    for (uint64_t i = 0; i < count; ++i)
+      operands[0][i] = Float8Of(LoadAs<float>(operands[1] + 4 * i), to);
+    return;
+  }
   const bool to_nearest =
       call.rounding == RoundMode::CAST_NONE || call.rounding == RoundMode::CAST_RINT;
   if (call.op == VectorOp::kCast && (!to_nearest || to == from || (SetOf(to, from) & kIntegers))) {

@@ -17,7 +17,21 @@
 namespace AscendSim {
 
 enum class Memory : uint8_t { kNone, kGm, kL1, kL0A, kL0B, kL0C, kBiasTable, kFixpipe, kUb };
-enum class Type : uint8_t { kI8, kU8, kI16, kU16, kF16, kBf16, kI32, kU32, kF32, kB64, kOtherB8 };
+enum class Type : uint8_t {
+  kI8,
+  kU8,
+  kI16,
+  kU16,
+  kF16,
+  kBf16,
+  kI32,
+  kU32,
+  kF32,
+  kB64,
+  kOtherB8,
+  kE4M3,
+  kE5M2
+};
 
 // A tensor: a host address in global memory, else an offset into one of the core's buffers.
 struct Ref {

@@ -3,6 +3,9 @@
 
 #include "language.h"
 
+struct float8_e4m3_t;
+struct float8_e5m2_t;
+
 namespace AscendSim {
 
 template <class T>
@@ -13,6 +16,8 @@ constexpr Type TypeOf() {
   if constexpr (sizeof(T) == 8) return Type::kB64;
   if constexpr (sizeof(T) == 4) return std::is_signed_v<T> ? Type::kI32 : Type::kU32;
   if constexpr (sizeof(T) == 2) return std::is_signed_v<T> ? Type::kI16 : Type::kU16;
+  if constexpr (std::is_same_v<T, float8_e4m3_t>) return Type::kE4M3;
+  if constexpr (std::is_same_v<T, float8_e5m2_t>) return Type::kE5M2;
   if constexpr (!std::is_integral_v<T>) return Type::kOtherB8;
   return std::is_signed_v<T> ? Type::kI8 : Type::kU8;
 }
