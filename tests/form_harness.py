@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from catlass_templates import DType, Problem, Strides
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
-from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.graph.fusion import Fusion, Input, Norm, Prologue, Store
 from catlass_templates.problem import Format, Role
 from catlass_templates.usual_problems import GROUPED_MATMUL, QUANT_MATMUL, dense_problem
 from torch_npu_inductor.ops import Tensors
@@ -62,7 +62,12 @@ def with_residual(problem, dtype=None):
 
 def quantising(problem, dtype=BF16):
     fusion = Fusion.of(problem)
-    return replace(fusion, prologue=Quantise(dtype, Strides(0, fusion.matmuls[0].k, 1)))
+    return replace(fusion, prologue=Prologue(dtype, Strides(0, fusion.matmuls[0].k, 1)))
+
+
+def normalising(problem, dtype=BF16, **norm):
+    fusion = quantising(problem, dtype)
+    return replace(fusion, prologue=replace(fusion.prologue, norm=Norm(0.0, **norm)))
 
 
 def of_torch(dtype):
@@ -100,11 +105,24 @@ class FormCase:
                 odd = 1 + 2.0**-12 * (x.dtype is DType.FLOAT32)
                 own[Role.LEFT_FACTOR] = self.values(x.dtype, x.m, x.k, strides=x.a) * odd
                 own[Role.RIGHT_FACTOR] = self.values(x.dtype, x.k, x.n, strides=x.b)
+        self.normed, self.sums = self.a, []
+        if fusion.norm:
+            self.with_norm(fusion.norm, rows.dtype, *self.a.shape)
         self.inputs = [self.values(x.dtype, p.m, fusion.widths[0]) for x in fusion.inputs]
         self.frames = [
             torch.full((p.m + 2, fusion.shape_of(x)[1] + 5), math.nan).to(of_torch(x.dtype)).npu()
             for x in fusion.stores
         ]
+
+    def with_norm(self, norm, dtype, m, k):
+        """A row's values differ only in their signs, so its norm is exact once it is rounded."""
+        signs = torch.where(self.values(dtype, m, k) < 0, -1, 1)
+        self.a = self.total = signs * 2.0 ** self.values(dtype, m, 1)
+        weight = self.own[0][Role.NORM_WEIGHT] = self.values(dtype, k)
+        self.normed = signs * (weight + norm.adds_one)
+        if norm.residual:
+            residual = self.own[0][Role.RESIDUAL] = self.values(dtype, m, k)
+            self.a, self.sums = self.total - residual, [torch.full_like(self.a, math.nan).npu()]
 
     def values(self, dtype, *shape, strides=ROW):
         self.seed += 1
@@ -135,13 +153,15 @@ class FormCase:
             }
             for p, weight, own in zip(self.fusion.matmuls, self.weights, self.own, strict=True)
         ]
-        outputs = [frame[1:-1, 2:-3] for frame in self.frames]
+        outputs = [frame[1:-1, 2:-3] for frame in self.frames] + self.sums
         in_order = self.fusion.in_order(operands, on_npu(*self.inputs), outputs)
         return Tensors.of(self.fusion, in_order).for_kernel(self.fusion)
 
     def products(self, chip):
         p = self.fusion.matmuls[0]
-        a, tokens = quantised(self.a, chip) if self.fusion.prologue else (self.a, self.tokens)
+        a, tokens = (
+            quantised(self.normed, chip) if self.fusion.quantises else (self.normed, self.tokens)
+        )
 
         def finished(own, rows, b, bias, scale):
             value = own.get(Role.A, a)[rows].double() @ b.double()
@@ -180,6 +200,7 @@ class FormCase:
     def assert_exact(self):
         """Products to the bit, and the rest but for one rounding. Nothing else is written."""
         found = self.products(self.chip)
+        assert all(each.cpu().equal(self.total) for each in self.sums)
         for output, frame in zip(self.fusion.stores, self.frames, strict=True):
             exact, frame = self.expected(output.node, found), frame.cpu()
             written, blank = frame[1 : 1 + len(exact), 2:-3], frame[:1, :1].clone()

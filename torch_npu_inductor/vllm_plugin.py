@@ -1,17 +1,33 @@
 """vLLM calls `register` in each of its processes, as one of its general plugins."""
 
+import functools
+
+import torch
+
 from torch_npu_inductor import __version__, eager, settings
 
 
 def register() -> None:
-    """In eager mode, tunes ahead of requests, and has vLLM build Qwen3 with a fused MLP."""
+    """In eager mode, tunes ahead of requests, and fuses the decoder layers that vLLM builds."""
     chosen = settings.current()
     eager.tunes_smaller_buckets = chosen.eager
     if chosen.eager and chosen.fuse_epilogues:
-        from vllm import ModelRegistry, envs
+        from vllm import envs
 
-        # These are in the key of vLLM's compile cache, and a model's class is not.
+        # These are in the key of vLLM's compile cache, and a layer's class is not.
         envs.environment_variables["TORCH_NPU_INDUCTOR_MODELS"] = lambda: __version__
-        # By name, so that no process imports a model that it does not build.
-        fused = "torch_npu_inductor.eager.vllm_models:Qwen3ForCausalLM"
-        ModelRegistry.register_model("Qwen3ForCausalLM", fused)
+        _watch_modules()
+
+
+@functools.cache
+def _watch_modules() -> None:
+    """vLLM has no extension point between a whole model and its single operators. torch has."""
+    torch.nn.modules.module.register_module_module_registration_hook(_added)
+
+
+def _added(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+    is_vllms = type(module).__module__.startswith("vllm")
+    if is_vllms and hasattr(module, "self_attn") and eager.current:
+        from torch_npu_inductor.decoding.vllm_layers import fuse
+
+        fuse(module)

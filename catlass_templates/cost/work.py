@@ -384,7 +384,7 @@ class _Counter:
         """How many more operands a vector core reads, and their bytes for each output."""
         problem, fusion = self.problem, self.fusion
         extras = [(each.dtype, each.strides) for each in fusion.inputs]
-        rows = len(problem.extras) - bool(fusion.prologue)
+        rows = len(problem.extras) - fusion.quantises
         rows += sum(bool(x.bias) + bool(x.extra(Role.SCALE)) for x in fusion.matmuls[1:])
         extras += [(DType.FLOAT32, Strides(0, 0, 0))] * rows * (problem.dtype not in FP8_DTYPES)
         if problem.bias and adds_bias(problem) and needs_epilogue(problem):

@@ -30,7 +30,7 @@ def epilogue(form: Form, tiling: Tiling) -> Part:
 @functools.lru_cache(maxsize=8)
 def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
     refusal = why_not_epilogue(form)
-    if refusal and form.fusion.operations:  # It may make no program.
+    if refusal and (form.fusion.operations or form.fusion.prologue):  # It may make no program.
         return Part("", refusal=refusal)
     if on_cube and not (splits or streams):
         return Part("", refusal="only split-K and stream-K have ranges to add on the cube cores")

@@ -15,7 +15,7 @@ from catlass_templates.tiling import round_up
 MOST_WEIGHTS = 4
 MOST_OPERANDS = 11  # Beyond `out`, `a`, `b` and the bias.
 _FIRST_FOUR = {Slot(role) for role in (Role.OUTPUT, Role.A, Role.WEIGHT, Role.BIAS)}
-_TYPED = Role.INPUT, Role.OUTPUT, Role.A, Role.WEIGHT, Role.LEFT_FACTOR, Role.RIGHT_FACTOR
+_UNTYPED = Role.BIAS, Role.SCALE, Role.TOKEN_SCALE, Role.GROUP_LIST
 
 
 class Part(NamedTuple):
@@ -89,7 +89,7 @@ class Form:
     def _declared(self, operand: tuple[Slot, DType]) -> str:
         (role, number), dtype = operand
         words = [f"Role::k{role.value.title().replace(' ', '')}", str(number)]
-        if role in _TYPED:
+        if role not in _UNTYPED:
             words += [dtype.cpp_name, *(f"Extent::k{x}" for x in [self._extent(role, number)] if x)]
         elif self.is_mx and role in (Role.SCALE, Role.TOKEN_SCALE):
             words.append("ScalePair")

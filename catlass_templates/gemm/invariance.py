@@ -39,7 +39,7 @@ def why_not(form: Form, tiling: Tiling) -> str | None:
     if form.reduces:
         return "a reduction's order depends on the tile, and so on the batch"
     if form.fusion.prologue:
-        return "only small batches quantise in the same launch"
+        return "only small batches quantise or normalise in the same launch"
     if any(term.k > FRACTAL for term in form.fusion.terms if term):
         return "a term of more than one fractal is sliced as the tile allows"
     has_whole_slices = form.is_int8 or tiling.k % _depth(form) == 0 or tiling.k >= form.first.k

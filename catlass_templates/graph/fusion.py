@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product, walk
 from catlass_templates.problem import DType, Problem, Role, Strides
 
 T = TypeVar("T")
 _SHARED = Role.A, Role.TOKEN_SCALE, Role.GROUP_LIST
 _FACTORS = Role.LEFT_FACTOR, Role.RIGHT_FACTOR
+WRITTEN = Role.OUTPUT, Role.SUM
 
 
 class Slot(NamedTuple):
@@ -48,11 +50,26 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Quantise:
-    """npu_dynamic_quant makes the matmuls' `a` and their tokens' scales, of rows like these."""
+class Norm:
+    """An RMS norm in float32. If it `rounds`, it does so before its weight as well as after.
+
+    Gemma's `adds_one` to the weight. A `residual` is added first, and the rounded sum is an output.
+    """
+
+    epsilon: float
+    rounds: bool = False
+    adds_one: bool = False
+    residual: bool = False
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Makes the matmuls' `a` of rows like these: by any `norm`, and then for 8-bit matmuls by the
+    vendor's dynamic quantiser, which also makes their tokens' scales."""
 
     dtype: DType
     strides: Strides
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +84,7 @@ class Fusion:
     matmuls: tuple[Problem, ...]
     stores: tuple[Store, ...]
     inputs: tuple[Input, ...] = ()
-    prologue: Quantise | None = None
+    prologue: Prologue | None = None
     terms: tuple[Problem | None, ...] = ()
     are_apart: bool = False
 
@@ -79,7 +96,7 @@ class Fusion:
         return cls((replace(problem, epilogue=None),), (store,))
 
     @classmethod
-    def side_by_side(cls, matmuls: Sequence[Problem], prologue: Quantise | None = None) -> "Fusion":
+    def side_by_side(cls, matmuls: Sequence[Problem], prologue: Prologue | None = None) -> "Fusion":
         """Each product is an output, as those of q, k and v are."""
         stores = (Store(product(i), x.product_dtype, x.out) for i, x in enumerate(matmuls))
         return cls(tuple(matmuls), tuple(stores), prologue=prologue)
@@ -88,7 +105,8 @@ class Fusion:
     def slots(self) -> dict[Slot, DType]:
         """Its tensors in the order of a launch, each with its dtype. No other code knows it."""
         first, prologue = self.matmuls[0], self.prologue
-        slots = {Slot(Role.OUTPUT): self.stores[0].dtype, Slot(Role.A): (prologue or first).dtype}
+        rows = (prologue or first).dtype
+        slots = {Slot(Role.OUTPUT): self.stores[0].dtype, Slot(Role.A): rows}
         for number, matmul in enumerate(self.matmuls):
             slots |= {Slot(Role.A, number): matmul.dtype} if self.are_apart else {}
             slots[Slot(Role.WEIGHT, number)] = matmul.dtype
@@ -99,17 +117,25 @@ class Fusion:
             slots |= {Slot(role, number): term.dtype for role in _FACTORS if term}
         if prologue:
             slots.pop(Slot(Role.TOKEN_SCALE), None)
+        if self.norm:
+            slots[Slot(Role.NORM_WEIGHT)] = rows
+        slots |= {Slot(Role.RESIDUAL): rows} if self.stores_sum else {}
         slots |= {Slot(Role.INPUT, i): each.dtype for i, each in enumerate(self.inputs)}
-        return slots | {Slot(Role.OUTPUT, i): each.dtype for i, each in enumerate(self.stores)}
+        slots |= {Slot(Role.OUTPUT, i): each.dtype for i, each in enumerate(self.stores)}
+        return slots | ({Slot(Role.SUM): rows} if self.stores_sum else {})
 
     def in_order(
         self, operands: Sequence[Mapping[Role, T]], inputs: Sequence[T], outputs: Sequence[T] = ()
     ) -> list[T]:
-        """For a launch, given each matmul's `operands`. With no `outputs`, those are left out."""
+        """For a launch, given each matmul's `operands`. With no `outputs`, those are left out.
+
+        A norm's operands are the first matmul's, and its sum is the last output.
+        """
         given = {Slot(role, i): x for i, own in enumerate(operands) for role, x in own.items()}
         given |= {Slot(Role.INPUT, i): x for i, x in enumerate(inputs)}
         given |= {Slot(Role.OUTPUT, i): x for i, x in enumerate(outputs)}
-        return [given[slot] for slot in self.slots if outputs or slot.role is not Role.OUTPUT]
+        given |= {Slot(Role.SUM): x for x in outputs[-1:]}
+        return [given[slot] for slot in self.slots if outputs or slot.role not in WRITTEN]
 
     def with_role(self, role: Role, values: Sequence[T]) -> list[T]:
         """Some of `values`, which are in the order of a launch."""
@@ -120,6 +146,25 @@ class Fusion:
         pairs = zip(self.slots, values, strict=True)
         own = ((slot.role, x) for slot, x in pairs if slot == self._slot(slot.role, number))
         return {role: x for role, x in own if role not in (Role.INPUT, Role.OUTPUT)}
+
+    @property
+    def norm(self) -> Norm | None:
+        return self.prologue.norm if self.prologue else None
+
+    @property
+    def stores_sum(self) -> bool:
+        return bool(self.norm and self.norm.residual)
+
+    @property
+    def quantises(self) -> bool:
+        return bool(self.prologue) and self.matmuls[0].dtype.itemsize == 1
+
+    @property
+    def after_norm(self) -> "Fusion":
+        """What is left for a kernel if the norm is one of its own."""
+        rows = self.prologue
+        left = Prologue(rows.dtype, self.matmuls[0].a) if rows and self.quantises else None
+        return replace(self, prologue=left)
 
     @property
     def parts(self) -> tuple[Problem, ...]:
@@ -165,21 +210,27 @@ class Fusion:
 
     @property
     def operations(self) -> tuple[str, ...]:
-        """Any quantising, then those of its epilogue. One that only changes the dtype is a cast."""
+        """Those of its epilogue. One that only changes the dtype is a cast."""
         casts = ["cast"] * (self.stores[0].dtype is not self.matmuls[0].product_dtype)
         names = [node.op for node in self.nodes if node.args] or casts
         names += ["scatter"] * any(store.index is not None for store in self.stores)
-        return *["dynamic_quant"] * bool(self.prologue), *names
+        return tuple(names)
+
+    @property
+    def before_the_matmuls(self) -> tuple[str, ...]:
+        norm = "add_rms_norm" if self.stores_sum else "rms_norm"
+        quantiser = "dynamic_mx_quant" if self.matmuls[0].dtype in FP8_DTYPES else "dynamic_quant"
+        return *[norm] * bool(self.norm), *[quantiser] * self.quantises
 
     @property
     def beside_the_epilogue(self) -> tuple[str, ...]:
         """The names of what else it does than matmuls and an epilogue."""
-        return *["dynamic_quant"] * bool(self.prologue), *["low_rank"] * bool(self.terms)
+        return *self.before_the_matmuls, *["low_rank"] * bool(self.terms)
 
     @property
     def names(self) -> tuple[str, ...]:
         """Those, and the epilogue's operations."""
-        return *self.beside_the_epilogue, *self.operations[bool(self.prologue) :]
+        return *self.beside_the_epilogue, *self.operations
 
     @property
     def label(self) -> str:

@@ -15,7 +15,10 @@ enum class Role {
   kOutput,
   kA,
   kLeftFactor,
-  kRightFactor
+  kRightFactor,
+  kNormWeight,
+  kResidual,
+  kSum
 };
 
 // How the elements of an input or an output stand to the product's.

@@ -22,8 +22,8 @@ class FormChecks : public KernelBase<typename F::Element> {
  public:
   static constexpr bool kTakesFractals = !kIsMx<typename F::Element>;
   static constexpr uint32_t kWeightExtras = kTakesFractals * F::template kBits<Role::kWeight>;
-  static constexpr uint32_t kOutputExtras = F::template kBits<Role::kOutput> | F::kMovesOut
-                                                                                   << kMovedOut;
+  static constexpr uint32_t kOutputExtras =
+      F::template kBits<Role::kOutput> | F::template kBits<Role::kSum> | F::kMovesOut << kMovedOut;
 
   static bool TakesTypes(const Matmul& matmul) {
     for (uint32_t weight = 0; weight < F::kWeights; ++weight) {

@@ -141,8 +141,10 @@ class Gemm : public FormChecks<F, ScheduleOf<F, Epilogue>::kGroupsRows> {
                                         ? Start::kInBatch
                                         : Start::kCubesInBatch;
     static constexpr bool kKeepsWorkspace = (kAllPhases & ~kPhases & (kPhases - 1)) != 0;
-    static constexpr bool kWritesAllOfOut = !Schedule::kGroupsRows && !F::kScatters &&
-                                            (kPhases | kPrologue) == (kAllPhases | kPrologue);
+    static constexpr uint32_t kWritesNothing = F::template kBits<Role::kSum> ? 0 : kPrologue;
+    static constexpr bool kWritesAllOfOut =
+        !Schedule::kGroupsRows && !F::kScatters &&
+        (kPhases | kWritesNothing) == (kAllPhases | kWritesNothing);
 
     CATLASS_DEVICE static void Run(const Matmul& given) {
       std::conditional_t<Prologue::kExists, Matmul, const Matmul&> matmul = given;

@@ -30,7 +30,8 @@ struct MxLoop {
       if (!HasShape(scales, Shaped(b.batches, pairs, b.columns))) return false;
     }
     const Operand& of_a = F::template Get<Role::kTokenScale>(matmul);
-    return matmul.out.batches == 1 && HasShape(of_a, Shaped(1, matmul.a.rows, pairs));
+    return matmul.out.batches == 1 &&
+           (F::kQuantises || HasShape(of_a, Shaped(1, matmul.a.rows, pairs)));
   }
 
   static const char* WhyNot(const Matmul& matmul, bool adds_bias) {
@@ -44,6 +45,7 @@ struct MxLoop {
       }
       for (const Operand& x : {F::template Get<Role::kScale>(matmul, weight),
                                F::template Get<Role::kTokenScale>(matmul)}) {
+        if (!x.Exists()) continue;  // The prologue makes it.
         if (Min(x.row_stride, x.column_stride) != 1) return "a scale has no unit stride";
         if (Address(x) % x.element_bytes != 0) return "a scale starts within a pair";
       }

@@ -7,6 +7,7 @@ import pytest
 
 from catlass_templates import chip_named
 from torch_npu_inductor import installation
+from torch_npu_inductor.decoding import counters, rotary
 from torch_npu_inductor.loss import logit_gradients
 from torch_npu_inductor.native import builder
 from torch_npu_inductor.toolchain.bisheng import Bisheng
@@ -35,8 +36,13 @@ def test_a_kernel_that_names_no_cores_is_given_those_asked_for(tmp_path):
 @pytest.mark.parametrize("side", ["vector", "host"])
 @pytest.mark.parametrize(
     "kernel",
-    [(RMS_NORM, "rms_norm"), (logit_gradients.SOURCE, "logit_gradients<bfloat16_t>")],
-    ids=["starter", "loss"],
+    [
+        (RMS_NORM, "rms_norm"),
+        (logit_gradients.SOURCE, "logit_gradients<bfloat16_t>"),
+        (rotary.SOURCE, "rotate_and_cache<bfloat16_t>"),
+        (counters.SOURCE, "advance_counters"),
+    ],
+    ids=["starter", "loss", "rotary", "counters"],
 )
 def test_a_kernel_and_its_launch_compile_for_both_sides(kernel, side):
     as_a_kernel = "#undef __global__\n#define __global__ __attribute__((global))\n"

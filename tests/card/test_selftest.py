@@ -41,9 +41,10 @@ def test_every_family_passes(selftest):
     done, report = selftest("--json")
     assert [(k["family"], k["failure"]) for k in report["kernels"] if k["failure"]] == []
     assert (done.exit_code, report["passed"], json.loads(done.stdout)) == (0, True, report)
-    *matmuls, loss = report["kernels"]
+    *matmuls, rotary, counters, loss = report["kernels"]
     assert len(matmuls) == len(selftest_cases.cases(chip_named(report["chip"])))
-    assert loss["kernel"] == "logit_gradients"
+    others = [each["kernel"] for each in (rotary, counters, loss)]
+    assert others == ["rotate_and_cache", "advance_counters", "logit_gradients"]
     for kernel in matmuls:
         assert min(kernel["time_us"], kernel["predicted_us"]) > 0
         assert "_int_mm" in kernel["problem"] or kernel["aten_time_us"] > 0  # The vendor has none.

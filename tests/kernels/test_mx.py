@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from compiling import run_python
+from compiling import run_python, seeded
+from form_harness import quantising
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from kernel_harness import A2, ASCEND_950, launch_cleanly, loaded
@@ -15,6 +16,7 @@ from mutation import mutate, survivors
 from catlass_templates import DType, MatmulConfig, Strides, candidates
 from catlass_templates.usual_problems import GROUPED_MX_MATMUL, MX_MATMUL, mx_problem
 from torch_npu_inductor import installation
+from torch_npu_inductor.ops import prologues
 
 E4M3, E5M2 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2
 SMALL = MatmulConfig(32, 64, 128, 64)
@@ -147,12 +149,48 @@ def test_what_the_kernel_cannot_take_is_refused_by_config_and_launch_alike():
 
 
 @pytest.mark.simulator
+class Quantising(Case):
+    """The weight is the identity, so the output shows each value as it was quantised."""
+
+    def __init__(self, dtype, x):
+        plain = replace(
+            mx_problem(MX_MATMUL, len(x), *x.shape[1:] * 2, dtype, "NT"), out_dtype=DType.FLOAT32
+        )
+        super().__init__(plain)
+        self.x, self.problem = x, quantising(plain)
+        self.a, self.of_a = prologues.quantised(x, self.a.dtype)
+        self.b, self.of_b = torch.eye(plain.k).to(self.a.dtype), torch.full_like(self.of_b, 127)
+
+    @property
+    def arguments(self):
+        of_b = self.of_b.npu().transpose(0, 1)
+        return self.out, self.x.npu(), self.b.npu().mT, None, 1.0, 1.0, (of_b,)
+
+    def assert_exact(self):
+        fusion, self.problem = self.problem, self.problem.matmuls[0]
+        super().assert_exact()
+        self.problem = fusion
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"), [(E4M3, 320), pytest.param(E5M2, 4160, marks=pytest.mark.thorough)]
+)
+def test_the_quantiser_in_the_same_launch_gives_the_vendors_values(dtype, k):
+    spread = 2.0 ** (seeded(9, k, dtype=torch.float32, seed=1) * 12).round()
+    x = (seeded(9, k, dtype=torch.float32) * spread).bfloat16()
+    x[0], x[1, 40], x[2, 7] = 0, math.inf, math.nan
+    x[3] *= 2.0**100
+    x[4] *= 2.0**-100
+    x[5, :32] = 511  # It would round past the format's largest.
+    check(MatmulConfig(32, 128, 256, 64), Quantising(dtype, x), 2)
+
+
 @pytest.mark.thorough
 def test_a_program_runs_them_compiled_and_in_eager_mode():
     run_python(
         """
         import torch, torch_npu, torch_npu_inductor
-        from compiling import ONLY_CATLASS, count_of, launches, seeded
+        from compiling import ONLY_CATLASS, assert_matches, count_of, launches, seeded
 
         torch_npu_inductor.enable()
         e8m0, options = torch_npu.float8_e8m0fnu, {"output_dtype": torch.bfloat16}
@@ -204,7 +242,7 @@ def test_a_program_runs_them_compiled_and_in_eager_mode():
         fused = torch.compile(gated, options=ONLY_CATLASS)(*weights)
         torch.testing.assert_close(fused.cpu(), gated(*weights).cpu(), rtol=0.02, atol=0.01)
         result = torch_npu_inductor.report()[-1]
-        assert result.epilogue == ("silu", "mul") and "_mx_fused" in result.kernel, result
+        assert result.epilogue[-2:] == ("silu", "mul") and "_mx_fused" in result.kernel, result
 
         torch._inductor.config.max_autotune_gemm_backends = "CATLASS"
         torch_npu_inductor.enable(eager=True, mode="predict")
@@ -213,6 +251,15 @@ def test_a_program_runs_them_compiled_and_in_eager_mode():
         for eager, got in zip(layers(*inputs), ours):
             torch.testing.assert_close(eager.cpu(), got.cpu())
         assert count_of("_mx", launches() - before) == 3, torch_npu_inductor.report()[2:]
+
+        x, (w, of_w), gamma = inputs[0], weights[1], seeded(256).npu()
+        w8a8 = torch.ops.npu_inductor.w8a8_linear, torch.ops.npu_inductor.rms_norm_linear
+        calls = (x, w.T, of_w.transpose(0, 1)), (x, x, gamma, 1e-6, w.T, of_w.transpose(0, 1))
+        before = launches()
+        fused = w8a8[0](*calls[0]), *w8a8[1](*calls[1])
+        assert (launches() - before).total() == count_of("_mx_fused", launches() - before) == 2
+        torch_npu_inductor.disable()
+        assert_matches(fused, tuple(y.cpu() for y in (w8a8[0](*calls[0]), *w8a8[1](*calls[1]))))
         """,
         NPU_INDUCTOR_SIM_CHIP="Ascend950PR_9599",
     )

@@ -214,7 +214,7 @@ def test_no_tokens_and_the_cpu_take_torchs_operators():
 
 
 def test_without_kernels_of_ours_it_is_as_exact(monkeypatch):
-    monkeypatch.setattr(logit_gradients, "_kernel", lambda *_: None)
+    monkeypatch.setattr(logit_gradients.KERNEL, "get", lambda *_: None)
     torch_npu_inductor.enable(max_candidates=2)
     with config.patch(max_autotune_gemm_backends="ATEN"):
         launched = assert_as_exact_as_unfused(

@@ -21,6 +21,12 @@ def dense(folder):
     return _saved(transformers.Qwen3Config(**SIZES), folder)
 
 
+def llama(folder):
+    scaled = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
+    scaled |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500000.0}
+    return _saved(transformers.LlamaConfig(**SIZES, rope_parameters=scaled), folder)
+
+
 def experts(folder):
     routing = {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
     return _saved(

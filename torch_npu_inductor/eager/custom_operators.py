@@ -27,13 +27,17 @@ class NoDerivative(Error, NotImplementedError):
 
 
 def _operator(
-    schema: str, is_linear: bool = False, in_training: Callable[..., Any] | None = None
+    schema: str,
+    is_linear: bool = False,
+    in_training: Callable[..., Any] | None = None,
+    in_parts: Callable[..., list[Tensor]] | None = None,
 ) -> Callable[[Callable[..., Layer]], Any]:
     """Defines the operator of the same name as a function that says which layer a call is.
 
     That gets an `Argument` for each tensor. From its first call on, eager mode serves the operator.
     Autocast treats one that `is_linear` as it does `F.linear`, and leaves the others alone.
-    `in_training` stands for it where an argument needs a gradient.
+    `in_training` stands for it where an argument needs a gradient. `in_parts` gets the layer and
+    the arguments where no one kernel serves them, and may still fuse some of the work.
     """
 
     def define(describe: Callable[..., Layer]) -> Any:
@@ -46,7 +50,7 @@ def _operator(
                 layer = describe(*placed, **named)
                 if serving and serving.starts_to_serve(overload, describe):
                     return overload(*args, **kwargs)
-                results = layer.unfused()
+                results = in_parts(layer, *args) if serving and in_parts else layer.unfused()
             return results if schema.endswith("[]") else results[0]
 
         name = f"npu_inductor::{describe.__name__}"
@@ -106,12 +110,23 @@ def _layer(x: Argument, weights: Sequence[tuple[Any, ...]], **more: Any) -> Laye
     _require(rows.device.type == "npu" and rows.dim() > 0, f"x is {shown}. Give rows on npu")
     _require(bool(weights), "there are no weights. Give at least one")
     widths = []
-    for (_, values), *others in layer.weights:
+    for (_, values), bias, scale in layer.weights:
         fits = values.dim() == rank and values.shape[-2] == rows.shape[-1]
         _require(fits, f"x is {shown}, so a weight needs {rank} axes and a k of {rows.shape[-1]}")
         widths.append(n := values.shape[-1])
-        are_rows = all(row.tensor.shape == (n,) for row in others if row)
-        _require(are_rows, f"a bias or scale needs the shape ({n},) of its weight")
+        pairs = (rows.shape[-1] + 63) // 64, n, 2
+        for name, given, shape in (
+            ("bias", bias, (n,)),
+            ("scale", scale, pairs if layer.is_mx else (n,)),
+        ):
+            is_right = not given or given.tensor.shape == shape
+            _require(is_right, f"a {name} needs the shape {shape} of its weight")
+        is_narrow = values.dtype == torch.int8 or layer.is_mx
+        _require(
+            is_narrow or not scale,
+            f"a weight is {_shown(values)}. With a scale, give int8 or float8",
+        )
+        _require(bool(scale) or not layer.is_mx, "a weight is float8. Give its scale")
     if layer.activation:
         are_even = widths[0] % 2 == 0 if len(widths) == 1 else widths[0] == widths[1]
         _require(are_even, f"the weights have {widths} columns. Give the gate as many as the up")
@@ -119,6 +134,15 @@ def _layer(x: Argument, weights: Sequence[tuple[Any, ...]], **more: Any) -> Laye
         added, shape = layer.residual.tensor, (*rows.shape[:-1], widths[0])
         is_alike = (added.shape, added.dtype) == (shape, rows.dtype)
         _require(is_alike, f"residual is {_shown(added)}. Give it the result's {shape}")
+    if layer.norm:
+        norm_weight, _, residual = layer.norm
+        for name, given, shape in (
+            ("norm_weight", norm_weight, rows.shape[-1:]),
+            ("residual", residual, rows.shape),
+        ):
+            if given and (given.tensor.shape, given.tensor.dtype) != (shape, rows.dtype):
+                wanted = f"x's dtype, and the shape {tuple(shape)}"
+                _require(False, f"{name} is {_shown(given.tensor)}. Give it {wanted}")
     return layer
 
 
@@ -240,6 +264,42 @@ def w8a8_swiglu_linear(
     x: Argument, weight: Argument, scale: Argument, bias: Argument | None = None
 ) -> Layer:
     return _layer(x, [(weight, bias, scale)], activation="silu")
+
+
+_NORMED = (
+    "(Tensor x, Tensor? residual, Tensor norm_weight, float epsilon, Tensor weight, "
+    "Tensor? scale=None, Tensor? bias=None) -> Tensor[]"
+)
+
+
+def _normed(activation: str | None, x: Argument, *given: Any) -> Layer:
+    from torch_npu_inductor.eager.layers import RmsNorm
+
+    residual, norm_weight, epsilon, weight, scale, bias = (*given, None, None)[:6]
+    weights = [(weight if scale else _transposed(weight), bias, scale)]
+    return _layer(x, weights, activation=activation, norm=RmsNorm(norm_weight, epsilon, residual))
+
+
+def _norm_first(layer: Layer, *given: Any) -> list[Tensor]:
+    (x, *sums), (weight, scale, bias) = layer.normalised(), (*given[4:], None, None)[:3]
+    if scale is not None:
+        return [
+            (w8a8_swiglu_linear if layer.activation else w8a8_linear)(x, weight, scale, bias),
+            *sums,
+        ]
+    if layer.activation:
+        return [swiglu_linear(x, weight, None, bias), *sums]
+    return [torch.nn.functional.linear(x, weight, bias), *sums]
+
+
+@_operator(_NORMED, in_parts=_norm_first)
+def rms_norm_linear(*given: Any) -> Layer:
+    return _normed(None, *given)
+
+
+@_operator(_NORMED, in_parts=_norm_first)
+def rms_norm_swiglu_linear(*given: Any) -> Layer:
+    return _normed("silu", *given)
 
 
 @_operator("(Tensor x, Tensor weight, Tensor group_list, int group_list_type=0) -> Tensor")

@@ -115,10 +115,12 @@ class FirstCall:
         if not (declared and winner and self._is_ours(winner)):
             return self.to_vendor()
         (fusion, operands, inputs), x = declared, layer.x.tensor
-        for place, rows in (operands[0][Role.A], *inputs):
+        in_rows = (x for role, x in operands[0].items() if role in (Role.A, Role.RESIDUAL))
+        for place, rows in (*in_rows, *inputs):
             self._is_final &= rows.data_ptr() == given[place].data_ptr()
             given[place] = rows
-        widths = (fusion.shape_of(store)[1] for store in fusion.stores)
+        widths = [fusion.shape_of(store)[1] for store in fusion.stores]
+        widths += [x.shape[-1]] * fusion.stores_sum
         new = [x.new_empty((*x.shape[:-1], n)) for n in widths]
         outputs = [calls.Argument(len(given) + i, as_rows(each)) for i, each in enumerate(new)]
         if not self._launch(fusion, winner, fusion.in_order(operands, inputs, outputs), given, new):

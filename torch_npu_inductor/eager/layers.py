@@ -1,6 +1,7 @@
 """Linear layers of one input, with what surrounds them: as a fusion, and unfused."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,23 +11,30 @@ from torch import Tensor
 
 from catlass_templates import Problem, Strides
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
-from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.graph.fusion import Fusion, Input, Norm, Prologue, Store
 from catlass_templates.problem import Format, Role
-from catlass_templates.usual_problems import GROUPED_MATMUL, QUANT_MATMUL
+from catlass_templates.tiling import MX_PAIR_DEPTH, ceil_div
+from catlass_templates.usual_problems import GROUPED_MATMUL, MX_MATMUL, QUANT_MATMUL
 from torch_npu_inductor.compat import overrides
 from torch_npu_inductor.eager.calls import Argument, arguments_of, operand
-from torch_npu_inductor.ops import Call, Operand, Operator, epilogues, operators
+from torch_npu_inductor.ops import Call, Operand, Operator, epilogues, mx, operators, prologues
 from torch_npu_inductor.ops.mm import strides_of
 
 aten, npu = torch.ops.aten, torch.ops.npu
 
 
 class Weight(NamedTuple):
-    """`values` are `[k, n]`, or `[groups, k, n]`. With a scale they are int8."""
+    """`values` are `[k, n]`, or `[groups, k, n]`. With a scale they are int8 or MXFP8."""
 
     values: Argument
     bias: Argument | None = None
     scale: Argument | None = None
+
+
+class RmsNorm(NamedTuple):
+    weight: Argument
+    epsilon: float
+    residual: Argument | None
 
 
 class Declared(NamedTuple):
@@ -39,7 +47,8 @@ class Declared(NamedTuple):
 class Layer:
     """With an `activation`, it is a gated unit: of two weights, or of the halves of one.
 
-    One that `saves` also gives its gate and its up projection, for a backward pass.
+    One that `saves` also gives its gate and its up projection, for a backward pass. One whose
+    `norm` has a residual also gives their sum.
     """
 
     x: Argument
@@ -49,6 +58,7 @@ class Layer:
     group_list: Argument | None = None
     lists_sizes: bool = False
     saves: bool = False
+    norm: RmsNorm | None = None
 
     def declared(self) -> Declared | None:
         """None if its matmuls make no problems, or there is nothing to fuse."""
@@ -61,7 +71,14 @@ class Layer:
             if not isinstance(found := self._operator(weight).read_problem(call, out), Problem):
                 return None
             matmuls.append(found)
-        prologue = Quantise(a.element, strides_of(a)) if self._is_int8 else None
+        operands, norm = [dict(arguments_of(call)) for call in calls], None
+        if self.norm:
+            weight_, epsilon, residual = self.norm
+            norm = Norm(epsilon, residual=residual is not None)
+            operands[0][Role.NORM_WEIGHT] = weight_
+            if residual:
+                operands[0][Role.RESIDUAL] = residual._replace(tensor=as_rows(residual.tensor))
+        prologue = Prologue(a.element, strides_of(a), norm) if norm or self._quantises else None
         fusion = Fusion.side_by_side(matmuls, prologue)
         if self.activation or added:
             n = matmuls[0].n * len(matmuls) // (2 if self.activation else 1)
@@ -71,23 +88,35 @@ class Layer:
             fusion = dataclasses.replace(fusion, stores=stores, inputs=inputs)
         if a.format is not Format.ND or fusion == Fusion.of(matmuls[0]):
             return None
-        return Declared(fusion, list(map(arguments_of, calls)), [x.value for x in added])
+        return Declared(fusion, [*operands], [x.value for x in added])
 
     def unfused(self) -> list[Tensor]:
         """It takes fake tensors too, and raises for a bad call."""
-        x = self.x.tensor
-        a, tokens = npu.npu_dynamic_quant(as_rows(x)) if self._is_int8 else (as_rows(x), None)
+        x, *sums = self.normalised()
+        a, tokens = (
+            prologues.quantised(as_rows(x), self._dtype) if self._quantises else (as_rows(x), None)
+        )
         results = [self._product(a, tokens, weight) for weight in self.weights]
         if self.activation:
             results = self._gated(results)
         elif self.residual:
             results = [results[0] + as_rows(self.residual.tensor)]
-        return [y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1]) for y in results]
+        return [y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1]) for y in results] + sums
+
+    def normalised(self) -> list[Tensor]:
+        """What the matmuls or their quantiser get, and then any sum with a residual."""
+        if not self.norm:
+            return [self.x.tensor]
+        weight, epsilon, residual = self.norm
+        added = residual.tensor if residual else None
+        return prologues.normalised_by_vendor(self.x.tensor, added, weight.tensor, epsilon)
 
     def is_overridden(self) -> bool:
         """Whether the program has its own kernel for any operator that a fused one stands for."""
-        parts = [self._operator(weight).targets[0] for weight in self.weights]
-        parts += [npu.npu_dynamic_quant.default] * self._is_int8
+        parts = [self._plain_operator(weight).targets[0] for weight in self.weights]
+        parts += [npu.npu_dynamic_quant.default] * self._quantises
+        parts += [npu.npu_dynamic_mx_quant.default] if self.is_mx else []
+        parts += [npu.npu_rms_norm.default, npu.npu_add_rms_norm.default] * bool(self.norm)
         parts += [aten.add.Tensor] * bool(self.residual)
         if self.activation:
             parts += [npu.npu_swiglu.default, aten.silu.default, aten.gelu.default, aten.mul.Tensor]
@@ -104,8 +133,16 @@ class Layer:
         return [result, *saved] if self.saves else [result]
 
     @property
-    def _is_int8(self) -> bool:
+    def _quantises(self) -> bool:
         return self.weights[0].scale is not None
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.weights[0].values.tensor.dtype
+
+    @property
+    def is_mx(self) -> bool:
+        return self._dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 
     @property
     def _gates(self) -> tuple[Node, ...]:
@@ -118,6 +155,9 @@ class Layer:
         return Node("add", (PRODUCT, Node("extra", value=0)))
 
     def _operator(self, weight: Weight) -> Operator:
+        return operators()[MX_MATMUL] if self.is_mx else self._plain_operator(weight)
+
+    def _plain_operator(self, weight: Weight) -> Operator:
         plain = QUANT_MATMUL if weight.scale else "addmm" if weight.bias else "mm"
         return operators()[GROUPED_MATMUL if self.group_list else plain]
 
@@ -128,8 +168,11 @@ class Layer:
             call = Call(a, b, None, {Role.GROUP_LIST: listed}, listed.shape[0])
             return dataclasses.replace(call, lists_sizes=self.lists_sizes)
         if scale:
-            extras = {Role.SCALE: scale, Role.TOKEN_SCALE: _dense(a, torch.float32, a.shape[0])}
-            return Call(_dense(a, torch.int8, *a.shape), b, bias, extras)
+            m, k = a.shape
+            pairs = torch.uint8, m, ceil_div(k, MX_PAIR_DEPTH), 2
+            tokens = _dense(a, *pairs) if self.is_mx else _dense(a, torch.float32, m)
+            extras = {Role.SCALE: scale, Role.TOKEN_SCALE: tokens}
+            return Call(_dense(a, self._dtype, m, k), b, bias, extras)
         return Call(a, b, bias)
 
     def _product(self, a: Tensor, tokens: Tensor | None, weight: Weight) -> Tensor:
@@ -141,6 +184,7 @@ class Layer:
             return npu.npu_grouped_matmul([a], [b], **options)[0]
         if scale is not None:
             options = {"pertoken_scale": tokens, "output_dtype": self.x.tensor.dtype}
+            options |= mx.SCALE_OPTIONS if self.is_mx else {}
             return npu.npu_quant_matmul(a, b, scale, bias=bias, **options)
         return aten.mm(a, b) if bias is None else aten.addmm(bias, a, b)
 
@@ -150,5 +194,5 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def _dense(beside: Operand, dtype: torch.dtype, *shape: int) -> Operand:
-    strides = *shape[1:], 1
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return dataclasses.replace(beside, shape=shape, strides=strides, dtype=dtype)

@@ -19,7 +19,7 @@ _ATTRIBUTE = "npu_inductor_matmuls"
 _IMPORTS = (
     "from catlass_templates import KernelSource",
     "from catlass_templates.epilogue_tree import Node",
-    "from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store",
+    "from catlass_templates.graph.fusion import Fusion, Input, Norm, Prologue, Store",
     "from catlass_templates.problem import DType, Extra, Format, Problem, Role, Strides",
     f"import {compiled.__name__} as npu_inductor",
 )

@@ -11,12 +11,14 @@ from torch_npu_inductor.inductor.as_eager import casts, lazy_signs, writes
 from torch_npu_inductor.inductor.fusion import Fusions
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
 from torch_npu_inductor.inductor.lowering import report_if_never_lowered
+from torch_npu_inductor.inductor.rotary import static_cache
 
 
 def attach(graph: Any, module: fx.GraphModule) -> None:
     """Call it before `__init__`, which notes where each value is last used: fusion moves nodes."""
     decompose_matmuls(module)
     lazy_signs.compute_in(module.graph)
+    static_cache.join_in(module.graph)
     rotary.join_in(module.graph)
     residuals.store_at_each_norm(module.graph)
     graph.npu_inductor_fusions = Fusions.survey(module.graph)

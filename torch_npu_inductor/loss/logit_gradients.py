@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 
 from catlass_templates import DType
-from torch_npu_inductor import installation, settings
+from torch_npu_inductor import installation
 from torch_npu_inductor.device import DeviceManager
-from torch_npu_inductor.errors import SetupError
-from torch_npu_inductor.native.builder import CompileError
 from torch_npu_inductor.ops.operands import dtype_name
-from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner
 from torch_npu_inductor.workbench.kernel import LoadedKernel, load_kernel
+from torch_npu_inductor.workbench.own_kernels import OwnKernel, difference
 
 SOURCE = installation.CSRC / "loss" / "logit_gradients.cpp"
 LOWEST_LOG = -200.0  # Its exponential is 0 in float32.
-_kernels: dict[object, LoadedKernel | None] = {}
 
 
 class Tokens(NamedTuple):
@@ -32,7 +29,7 @@ class Tokens(NamedTuple):
 
 def write(out: Tensor, logits: Tensor, tokens: Tokens, first_class: int, cap_scale: float) -> None:
     """`out` may be `logits`."""
-    if kernel := _kernel(out.dtype, out.device):
+    if kernel := KERNEL.get(out.dtype, out.device):
         launch(kernel, out, logits, tokens, first_class, cap_scale)
     else:
         out.copy_(in_torch(logits, tokens, first_class, cap_scale))
@@ -80,24 +77,9 @@ def fault_of(kernel: LoadedKernel, dtype: torch.dtype, device: torch.device) -> 
         out = torch.full_like(logits, torch.nan).to(device)
         on_device = Tokens._make(x if x is None else x.to(device) for x in tokens)
         launch(kernel, out, logits.to(device), on_device, 20, cap_scale)
-        expected, got = in_torch(logits, tokens, 20, cap_scale), out.cpu().float()
-        if wrong := int((~got.isclose(expected, torch.finfo(dtype).eps, 1e-5)).sum()):
-            return f"{wrong} of the {got.numel()} outputs of {kernel.name} differ from torch's."
+        if fault := difference(kernel, out, in_torch(logits, tokens, 20, cap_scale), 1e-5):
+            return fault
     return None
 
 
-def _kernel(dtype: torch.dtype, device: torch.device) -> LoadedKernel | None:
-    """It is checked once, except in the mode that checks no kernel."""
-    checks = settings.current().mode != "predict"
-    key = dtype, device, checks
-    if key not in _kernels and not (checks and DeviceManager(device).is_capturing()):
-        try:
-            with torch.accelerator.device_index(device.index):
-                kernel = load(dtype)
-            if checks and (fault := fault_of(kernel, dtype, device)):
-                raise Unverified(fault)
-            _kernels[key] = kernel
-        except (CompileError, SetupError, Unverified) as error:
-            warn_of_lost_winner(error)
-            _kernels[key] = None
-    return _kernels.get(key)
+KERNEL = OwnKernel("logit_gradients", load, fault_of)

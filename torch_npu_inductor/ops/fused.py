@@ -1,7 +1,7 @@
 """A fusion in terms of the operators that it stands for."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,26 +11,22 @@ from catlass_templates import Problem
 from catlass_templates.epilogue_tree import HALVES, Node
 from catlass_templates.graph.fusion import Fusion
 from catlass_templates.problem import Role
-from torch_npu_inductor.ops import epilogues
+from torch_npu_inductor.ops import epilogues, prologues
 from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, broadcast, torch_dtype
 from torch_npu_inductor.ops.operator import Operator
 
 SWIGLU = Node("mul", (Node("silu", HALVES[:1]), HALVES[1]))
-_LARGEST_INT8 = 127
-
-Quantiser = Callable[[Tensor], Sequence[Tensor]]
-
-
-def quantised(a: Tensor) -> Sequence[Tensor]:
-    return torch.ops.npu.npu_dynamic_quant(a)
 
 
 def calls(
-    fusion: Fusion, tensors: Tensors, quantise: Quantiser = quantised
+    fusion: Fusion, tensors: Tensors, made: Sequence[Tensor] = ()
 ) -> Iterator[tuple[Problem, Tensors]]:
-    """Each matmul by itself. Its `out` is new, unless the weights lie side by side."""
+    """Each matmul by itself. Its `out` is new, unless the weights lie side by side.
+
+    `made` is what the prologue has made, if that has run.
+    """
     values, rows = tensors.in_order, (*tensors.out.shape[:-2], tensors.a.shape[-2])
-    made = quantise(tensors.a) if fusion.prologue else ()
+    made = made or (prologues.made(fusion, tensors) if fusion.prologue else ())
     for number, matmul in enumerate(fusion.matmuls):
         own = fusion.of_matmul(number, values)
         own |= zip((Role.A, Role.TOKEN_SCALE), made, strict=False)
@@ -95,9 +91,16 @@ class FusedOperator:
                 left, right = (term.m, term.k), (term.k, term.n)
                 own[Role.LEFT_FACTOR] = Fenced(left, term.a[1:], term.dtype, device, bound)
                 own[Role.RIGHT_FACTOR] = Fenced(right, term.b[1:], term.dtype, device, bound)
+        sums = []
         if rows := fusion.prologue:
-            shape = tuple(made.tensors.a.shape)
-            matmuls[0][Role.A] = Fenced(shape, rows.strides[1:], rows.dtype, device, _LARGEST_INT8)
+            shape, first = tuple(made.tensors.a.shape), matmuls[0]
+            bound = prologues.sample_bound(fusion) if fusion.quantises else first[Role.A].scale
+            first[Role.A] = Fenced(shape, rows.strides[1:], rows.dtype, device, bound)
+            if fusion.norm:
+                first[Role.NORM_WEIGHT] = Fenced(shape[-1:], (1,), rows.dtype, device, bound)
+            if fusion.stores_sum:
+                dense = shape, (shape[-1], 1), rows.dtype, device, bound
+                first[Role.RESIDUAL], sums = Fenced(*dense), [Fenced(*dense)]
         batch, sizes = made.tensors.out.shape[:-2], (matmul.batch, matmul.m, fusion.widths[0])
         inputs = [
             broadcast((sizes[0], x.blocks or matmul.m, sizes[2]), x.dtype, x.strides, device)
@@ -110,7 +113,7 @@ class FusedOperator:
             Fenced((*batch, *fusion.shape_of(x)), x.strides[-2 - len(batch) :], x.dtype, device)
             for x in fusion.stores
         ]
-        fenced: Any = Tensors.of(fusion, fusion.in_order(matmuls, inputs, outputs))
+        fenced: Any = Tensors.of(fusion, fusion.in_order(matmuls, inputs, outputs + sums))
         typical = made.typical_product + 0.5 * bool(fusion.terms)
         return Operands(fusion, *fenced, typical_product=typical)  # type: ignore[misc]
 
@@ -123,20 +126,17 @@ class FusedOperator:
             value = leaves[node] if node in leaves else epilogues.evaluate(node, leaves)
             if value is not tensor:
                 epilogues.write(store, value, tensor, inputs)
+        for tensor in fusion.with_role(Role.SUM, values):
+            tensor.copy_(prologues.sum_of(fusion, tensors))
 
     def product(self, fusion: Fusion, tensors: Tensors) -> Tensor:
         return torch.cat(self._products(fusion, tensors), -1)
 
     def product_on_host(self, fusion: Fusion, tensors: Tensors) -> Tensor:
-        each = *calls(fusion, tensors, _quantised_on_host), *term_calls(fusion, tensors)
+        each = *calls(fusion, tensors), *term_calls(fusion, tensors)
         results = [self._operators[p.op].product_on_host(p, x) for p, x in each]
         return torch.cat(with_terms(fusion, results), -1)
 
     def _products(self, fusion: Fusion, tensors: Tensors) -> list[Tensor]:
         each = *calls(fusion, tensors), *term_calls(fusion, tensors)
         return with_terms(fusion, [self._operators[p.op].product(p, x) for p, x in each])
-
-
-def _quantised_on_host(a: Tensor) -> tuple[Tensor, Tensor]:
-    scale = a.float().abs().amax(-1) / _LARGEST_INT8
-    return (a / scale.unsqueeze(-1)).nan_to_num(0).round().to(torch.int8), scale

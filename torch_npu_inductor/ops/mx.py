@@ -22,14 +22,15 @@ from torch_npu_inductor.ops.scaled import GroupList, dtype_of, why_not_without
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _E8M0 = 293  # torch_npu.float8_e8m0fnu
 # How torch_npu's operators may be told each dtype: by c10's number, by CANN's, or as itself.
-_NAMES_OF = {
+NAMES_OF = {
     torch.float8_e5m2: (23, 291, torch.float8_e5m2),
     torch.float8_e4m3fn: (24, 292, torch.float8_e4m3fn),
     torch.float8_e8m0fnu: (44, _E8M0, torch.float8_e8m0fnu),
 }
 _GROUP_SIZES = [1, 1, 32]
+SCALE_OPTIONS = {"scale_dtype": _E8M0, "pertoken_scale_dtype": _E8M0, "group_sizes": _GROUP_SIZES}
 OLDEST_CANN = (9, 1)  # The first with MmadMx.
-_ONE = 127  # As a scale.
+ONE = 127  # As a scale.
 # The codes of 1/16 up to 4, and about the root mean square of one such value times its scale.
 _CODES = {DType.FLOAT8_E4M3FN: (24, 72), DType.FLOAT8_E5M2: (44, 68)}
 _TYPICAL = 1.9
@@ -41,11 +42,11 @@ def _why_not_scaled(call: Call, told: list[Any]) -> str | None:
     of_b, of_a = call.extras.get(Role.SCALE), call.extras.get(Role.TOKEN_SCALE)
     if of_a is None or of_b is None:
         return "the kernels take float8 with a scale for each matrix"
-    if any(name is not None and name not in _NAMES_OF[a.dtype] for name in told[:2]):
+    if any(name is not None and name not in NAMES_OF[a.dtype] for name in told[:2]):
         return "the matrices are to be read as another dtype"
     for scale, name in zip((of_b, of_a), told[2:], strict=True):
         is_byte = scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
-        if not is_byte or (name or scale.dtype) not in _NAMES_OF[torch.float8_e8m0fnu]:
+        if not is_byte or (name or scale.dtype) not in NAMES_OF[torch.float8_e8m0fnu]:
             return "the kernels take float8 with scales of float8_e8m0fnu"
     pairs = ceil_div(a.shape[-1], MX_PAIR_DEPTH)
     shapes = (*a.shape[:-1], pairs, 2), (*b.shape[:-2], pairs, b.shape[-1], 2)
@@ -142,7 +143,7 @@ class _MxOperator(Operator):
             return _Codes((*shape, 2), steps, extra.dtype, device, (middle - 1, middle + 2))
 
         of_b, of_a = problem.extras[-2:]
-        shrunk = _ONE - round(math.log2(_TYPICAL**2 * math.sqrt(k)))
+        shrunk = ONE - round(math.log2(_TYPICAL**2 * math.sqrt(k)))
         bias_dtype = problem.bias_dtype or DType.FLOAT32
         return Operands(
             problem,
@@ -153,7 +154,7 @@ class _MxOperator(Operator):
             (
                 *(GroupList(problem, device) for _ in groups),
                 scales((*groups, pairs, n), of_b, shrunk),
-                scales((m, pairs), of_a, _ONE),
+                scales((m, pairs), of_a, ONE),
             ),
         )
 
@@ -182,9 +183,7 @@ class DenseMx(_MxOperator):
             pertoken_scale=tensors.extras[1],
             bias=tensors.bias,
             output_dtype=tensors.out.dtype,
-            scale_dtype=_E8M0,
-            pertoken_scale_dtype=_E8M0,
-            group_sizes=_GROUP_SIZES,
+            **SCALE_OPTIONS,
         )
 
     def product_on_host(self, problem: Problem, tensors: Tensors) -> Tensor:

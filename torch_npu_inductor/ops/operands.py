@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from catlass_templates import DType, Problem, Strides
-from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
+from catlass_templates.graph.fusion import WRITTEN, Computation, Fusion, first_matmul
 from catlass_templates.problem import FLOAT_DTYPES, Format, Role
 from torch_npu_inductor.device import formats
 
@@ -89,7 +89,7 @@ class Fenced:
         length = 2 * GUARD_ELEMENTS + extent + -extent % 4  # So that it reads as int32.
         self.storage = torch.empty(length, dtype=torch_dtype(dtype), device=device)
         self.tensor = self.storage.as_strided(shape, strides, GUARD_ELEMENTS)
-        self._scale = scale
+        self.scale = scale
 
     def poison(self) -> None:
         self.storage.fill_(poison_of(self.storage))
@@ -99,7 +99,7 @@ class Fenced:
         distinct = self.tensor[tuple(slice(None if step else 1) for step in self.tensor.stride())]
         dtype = distinct.dtype if distinct.is_floating_point() else torch.float32
         values = torch.empty(distinct.shape, dtype=dtype, device=distinct.device)
-        values.uniform_(-self._scale, self._scale, generator=generator)
+        values.uniform_(-self.scale, self.scale, generator=generator)
         if self.rows_to_pick:
             last = self.rows_to_pick - 1
             values = (last - torch.arange(values.numel())).clamp(min=-1).view(values.shape)
@@ -125,11 +125,11 @@ class InFractals(Fenced):
         plain = torch.zeros(stored, dtype=torch_dtype(dtype), device=device)
         self.storage = formats.in_fractals(plain)
         self.tensor = self.storage.mT if transposed else self.storage
-        self._scale = scale
+        self.scale = scale
 
     def fill(self, generator: torch.Generator) -> None:
         values = torch.empty(self.storage.shape, dtype=torch.float32, device=self.storage.device)
-        values.uniform_(-self._scale, self._scale, generator=generator)
+        values.uniform_(-self.scale, self.scale, generator=generator)
         formats.written_back(self.storage, values.to(self.storage.dtype))
 
     def checksum(self) -> int:
@@ -169,7 +169,8 @@ class Operands:
     ) -> None:
         self.problem, self.typical_product = problem, typical_product
         self.fenced = [each for each in (out, a, b, bias, *extras) if each]
-        self.fenced_outputs = Fusion.of(problem).with_role(Role.OUTPUT, self.fenced)
+        slots = zip(Fusion.of(problem).slots, self.fenced, strict=True)
+        self.fenced_outputs = [each for slot, each in slots if slot.role in WRITTEN]
         self.tensors = Tensors.of(problem, [each.tensor for each in self.fenced])
         self._inputs = [each for each in self.fenced if each not in self.fenced_outputs]
 

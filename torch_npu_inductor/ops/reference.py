@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.graph.fusion import Fusion, Store
 from catlass_templates.problem import Role
-from torch_npu_inductor.ops import epilogues, operator_for
+from torch_npu_inductor.ops import epilogues, operator_for, prologues
 from torch_npu_inductor.ops.operands import Operands, poison_of, torch_dtype
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -33,14 +34,17 @@ class Reference:
         sliced = (x.split(rows, -2) for x in whole)
         self._slices = [dict(zip(leaves, each, strict=True)) for each in zip(*sliced, strict=True)]
         self._after_epilogue = {
-            store: list(self._apply_epilogue(store)) for store in fusion.stores if fusion.operations
+            store: list(self._apply_epilogue(store))
+            for store in fusion.stores
+            if fusion.operations or fusion.prologue
         }
 
     def fault(self) -> str | None:
         """What is wrong after a launch into poisoned outputs, if anything. It poisons them anew."""
         operands, faults = self._operands, []
-        for store, fenced in zip(self._fusion.stores, operands.fenced_outputs, strict=True):
-            faults.append(self._compare(store, fenced.tensor))
+        for store, fenced in zip_longest(self._fusion.stores, operands.fenced_outputs):
+            out = fenced.tensor
+            faults.append(self._compare(store, out) if store else self._compare_sum(out))
             storage, poison = fenced.storage, poison_of(fenced.storage)
             fenced.tensor.fill_(poison)
             written = ~storage.isnan() if storage.is_floating_point() else storage != poison
@@ -70,6 +74,10 @@ class Reference:
     def _evaluated(self, node: Node, leaves: epilogues.Leaves) -> tuple[Tensor, Tensor]:
         errors = {leaf: self._allowance(x) for leaf, x in leaves.items() if leaf.is_product}
         return epilogues.evaluate(node, leaves), epilogues.error_bound(node, leaves, errors)
+
+    def _compare_sum(self, out: Tensor) -> str | None:
+        wrong = int((out != prologues.sum_of(self._fusion, self._operands.tensors)).sum())
+        return f"{wrong} of {out.numel()} sums with the residual differ" if wrong else None
 
     def _compare(self, store: Store, out: Tensor) -> str | None:
         wrong, example, first_row = 0, "", 0

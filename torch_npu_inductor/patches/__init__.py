@@ -48,7 +48,8 @@ def enable(new_settings: settings.Settings) -> None:
         _forget_compiled_code()
         _undo_eager.close()
         from torch_npu_inductor import eager
-        from torch_npu_inductor.eager import custom_operators  # noqa: F401  It defines them.
+        from torch_npu_inductor.decoding import operators  # noqa: F401  It defines them.
+        from torch_npu_inductor.eager import custom_operators  # noqa: F401  So does this.
 
         eager.start(new_settings, _undo_eager)
 

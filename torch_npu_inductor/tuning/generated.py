@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from catlass_templates.graph.fusion import Computation, Fusion
+from catlass_templates.graph.fusion import Computation, Fusion, Slot
 from catlass_templates.problem import Role
-from torch_npu_inductor.ops import Tensors, fused
+from torch_npu_inductor.ops import Tensors, fused, prologues
 from torch_npu_inductor.tuning.choices import Choice, Launch
 from torch_npu_inductor.tuning.measurements import ChoiceFields
 
 
 @dataclass(unsafe_hash=True)
 class UnfusedPair(Choice):
-    """Any quantiser, a matmul for each weight and term, and then one kernel for all the rest.
+    """Any norm and quantiser, a matmul for each weight and term, and one kernel for the rest.
 
     For a caller that has no compiler, each operation of the epilogue is one.
     """
@@ -29,8 +29,7 @@ class UnfusedPair(Choice):
 
     def __post_init__(self) -> None:
         names, operations = [each.name for each in self.matmuls], self.fusion.operations
-        if self.fusion.prologue:
-            names, operations = ["npu.npu_dynamic_quant", *names], operations[1:]
+        names = [*(f"npu.npu_{step}" for step in self.fusion.before_the_matmuls), *names]
         operations = *["add"] * bool(self.fusion.terms), *operations
         self.name = ", then ".join([*names, *[" ".join(operations)] * bool(operations)])
         self.backend = next((x.backend for x in self.matmuls if x.backend != "aten"), "aten")
@@ -46,8 +45,8 @@ class UnfusedPair(Choice):
     @contextlib.contextmanager
     def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
         fusion = self.fusion
-        held = fused.quantised(tensors.a) if fusion.prologue else ()
-        calls = [*fused.calls(fusion, tensors, lambda _: held), *fused.term_calls(fusion, tensors)]
+        held, make_again = _prologue_apart(fusion, tensors, fusion.quantises)
+        calls = [*fused.calls(fusion, tensors, held), *fused.term_calls(fusion, tensors)]
         outs = [call.out for _, call in calls]
         inputs = fusion.with_role(Role.INPUT, tensors.in_order)
         finish = _finisher(fusion, outs, inputs, self.has_compiler)
@@ -56,10 +55,42 @@ class UnfusedPair(Choice):
             launches = list(map(stack.enter_context, bound))
 
             def launch() -> None:
-                for old, new in zip(held, held and fused.quantised(tensors.a), strict=True):
-                    old.data = new  # The matmuls then find it in L2, as they would in a model.
+                make_again()
                 returned = zip((multiply() for multiply in launches), outs, strict=True)
                 finish([out if product is None else product for product, out in returned])
+
+            yield launch
+
+
+@dataclass(unsafe_hash=True)
+class NormFirst(Choice):
+    """A fusion's norm in a launch of its own, and then `rest`, our kernel for all that follows."""
+
+    rest: Choice
+    fusion: Fusion
+    backend = "catlass"
+    is_trusted = True
+
+    def __post_init__(self) -> None:
+        self.name = f"npu.npu_{self.fusion.before_the_matmuls[0]}, then {self.rest.name}"
+
+    @property
+    def fields(self) -> ChoiceFields:
+        return ChoiceFields(self.backend, unfused=True)
+
+    def build(self) -> None:
+        self.rest.build()
+
+    @contextlib.contextmanager
+    def bind(self, problem: Computation, tensors: Tensors) -> Iterator[Launch]:
+        fusion, rest = self.fusion, self.fusion.after_norm
+        held, make_again = _prologue_apart(fusion, tensors, False)
+        given = dict(zip(fusion.slots, tensors.in_order, strict=True)) | {Slot(Role.A): held[0]}
+        with self.rest.bind(rest, Tensors.of(rest, [given[x] for x in rest.slots])) as multiply:
+
+            def launch() -> None:
+                make_again()
+                multiply()
 
             yield launch
 
@@ -77,6 +108,20 @@ class SumChoice(Choice):
         inputs = tensors.a, tensors.b
         kernel = _compile(_as_sum, _layouts(inputs))
         yield lambda: kernel(list(inputs))
+
+
+def _prologue_apart(
+    fusion: Fusion, tensors: Tensors, quantises: bool
+) -> tuple[Sequence[torch.Tensor], Callable[[], None]]:
+    """What any prologue makes, and a function that makes it again in those tensors."""
+    held = prologues.as_timed(fusion, tensors, quantises) if fusion.prologue else ()
+
+    def make_again() -> None:
+        made = held and prologues.as_timed(fusion, tensors, quantises)
+        for old, new in zip(held, made, strict=True):
+            old.data = new  # The matmuls then find it in L2, as they would in a model.
+
+    return held, make_again
 
 
 def _finisher(

@@ -10,7 +10,7 @@ from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.tuning import size_ranges
 from torch_npu_inductor.tuning.choices import Choice, VendorChoice
-from torch_npu_inductor.tuning.generated import UnfusedPair
+from torch_npu_inductor.tuning.generated import NormFirst, UnfusedPair
 from torch_npu_inductor.tuning.offer import Offer
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
 from torch_npu_inductor.tuning.tunable import Tunable
@@ -83,7 +83,9 @@ class TunableFusion(Tunable):
         fusion, alone = self.problem, Offer(self.offer.aten, way_in=self.offer.way_in)
         best = tuple(self._winner_of(x, alone) or VendorChoice.of(x) for x in fusion.parts)
         ours = UnfusedPair(best, fusion, self.offer.has_compiler)
-        return [*[self.vendor] * self.operator.has_vendor, *[ours] * (ours.backend != "aten")]
+        found = [*[self.vendor] * self.operator.has_vendor, *[ours] * (ours.backend != "aten")]
+        rest = fusion.norm and self._winner_of(fusion.after_norm, self.offer)
+        return [*found, NormFirst(rest, fusion)] if rest else found
 
     def described(self, is_unfused: bool) -> dict[str, Any]:
         widths = tuple(matmul.n for matmul in self.problem.matmuls)

@@ -1,5 +1,5 @@
-// npu_dynamic_quant before int8 products. All vector cores share the rows of `a`, and the cube
-// cores meanwhile fetch their first weights.
+// The vendor's dynamic quantiser before 8-bit products. All vector cores share the rows of `a`, and
+// the cube cores meanwhile fetch their first weights.
 #pragma once
 
 #include "kernels/gemm.h"
@@ -7,10 +7,59 @@
 
 namespace npu_inductor::gemm {
 
+// A prologue that makes `a` row by row, and its tokens' scales if it quantises.
 template <class F>
-struct Quantise : NoPrologue<F> {
+struct MadeRows : NoPrologue<F> {
   static constexpr bool kExists = true;
 
+  // The rows, then their scales.
+  static int64_t WorkspaceBytes(const Matmul& matmul) {
+    return RowBytes(matmul) + matmul.a.rows * ScaleBytes(matmul);
+  }
+
+  static int64_t Blocks(const Matmul& matmul) { return CeilDiv<2>(matmul.a.rows); }
+
+  CATLASS_DEVICE static void Apply(Matmul& matmul) {
+    const Operand made = Scales(matmul);
+    if constexpr (kIsMx<Element>) {
+      Operand& pairs = matmul.extras[kMadeTokens];
+      pairs = Operand::Dense<half>(made.data, 1, made.rows, made.columns / 2, made.columns / 2);
+      pairs.dtype = DType::kScalePair;
+    } else if constexpr (F::kQuantises) {
+      matmul.extras[kMadeTokens] = made;
+    }
+    matmul.a = Rows(matmul);
+  }
+
+ protected:
+  using Element = typename F::Element;
+
+  // They start on lines of L2.
+  CATLASS_HOST_DEVICE static Operand Rows(const Matmul& matmul) {
+    const Operand& a = matmul.a;
+    const int64_t pitch = RoundUp<512 / sizeof(Element)>(a.columns);
+    return Operand::Dense<Element>(matmul.copies, 1, a.rows, a.columns, pitch);
+  }
+
+  CATLASS_HOST_DEVICE static int64_t RowBytes(const Matmul& matmul) {
+    return Rows(matmul).batch_stride * sizeof(Element);
+  }
+
+  // Of each row.
+  CATLASS_HOST_DEVICE static int64_t ScaleBytes(const Matmul& matmul) {
+    return kIsMx<Element> ? matmul.a.columns / kScaledTogether : int64_t{sizeof(float)};
+  }
+
+  CATLASS_DEVICE static Operand Scales(const Matmul& matmul) {
+    const int64_t rows = matmul.a.rows, bytes = ScaleBytes(matmul);
+    GM_ADDR data = matmul.copies + RowBytes(matmul);
+    if constexpr (kIsMx<Element>) return Operand::Dense<int8_t>(data, 1, rows, bytes, bytes);
+    return Operand::Dense<float>(data, 1, 1, rows, rows);
+  }
+};
+
+template <class F>
+struct Quantise : MadeRows<F> {
   static const char* WhyNot(const Matmul& matmul) {
     const Operand& a = matmul.a;
     if (a.batches > 1 || a.columns > kLongestQuantisedRow || (a.columns > 1 && a.Transposed())) {
@@ -19,32 +68,9 @@ struct Quantise : NoPrologue<F> {
     return nullptr;
   }
 
-  // The quantised rows, then their scales.
-  static int64_t WorkspaceBytes(const Matmul& matmul) {
-    return matmul.a.rows * (Rows(matmul).row_stride + sizeof(float));
-  }
-
-  static int64_t Blocks(const Matmul& matmul) { return CeilDiv<2>(matmul.a.rows); }
-
   CATLASS_DEVICE static void Run(const Matmul& matmul) {
-    Quantiser<typename F::Given>().Run(matmul.a, Rows(matmul), Scales(matmul));
-  }
-
-  CATLASS_DEVICE static void Apply(Matmul& matmul) {
-    matmul.extras[kMadeTokens] = Scales(matmul);
-    matmul.a = Rows(matmul);
-  }
-
- private:
-  // They start on lines of L2.
-  CATLASS_HOST_DEVICE static Operand Rows(const Matmul& matmul) {
-    const Operand& a = matmul.a;
-    return Operand::Dense<int8_t>(matmul.copies, 1, a.rows, a.columns, RoundUp<512>(a.columns));
-  }
-
-  CATLASS_DEVICE static Operand Scales(const Matmul& matmul) {
-    const int64_t rows = matmul.a.rows;
-    return Operand::Dense<float>(matmul.copies + Rows(matmul).batch_stride, 1, 1, rows, rows);
+    Quantiser<typename F::Given, typename F::Element>().Run(matmul.a, Quantise::Rows(matmul),
+                                                            Quantise::Scales(matmul));
   }
 };
 

@@ -1,20 +1,34 @@
-// Quantises each row of a matrix to int8 on the vector cores, as npu_dynamic_quant does.
+// Quantises each row of a matrix on the vector cores: to int8 as npu_dynamic_quant does, or to
+// MXFP8.
 #pragma once
 
 #include "kernels/phases.h"
-#include "kernels/steps/chunk.h"
+#include "kernels/prologues/microscale.h"
 #include "kernels/vector_copies.h"
 
 namespace npu_inductor::gemm {
 
 constexpr uint32_t kLongestQuantisedRow = 49152;
 
+// Takes `count` values into `lanes`, each of which keeps its largest or its sum.
+template <bool kLargest>
+CATLASS_DEVICE void GatherInLanes(const Local<float>& lanes, const Local<float>& values,
+                                  uint32_t count) {
+  const uint32_t whole = RoundDown<kLanes>(count);
+  if (whole > 0) {
+    // The reference lets the repeats of both instructions gather in their second source.
+    MaxOrAdd<kLargest>(lanes, values, lanes, uint64_t{kLanes}, static_cast<uint8_t>(whole / kLanes),
+                       AscendC::BinaryRepeatParams(1, 1, 1, 0, kBlockFloats, 0));
+  }
+  if (whole < count) MaxOrAdd<kLargest>(lanes, values[whole], lanes, count - whole);
+}
+
 // The cores take the rows in turn. A row stays in UB between the two passes over it, and if two
 // fit, the next is loaded meanwhile.
-template <class T>
+template <class T, class Out>
 class Quantiser {
  public:
-  // `scales` is one row, with a value for each row of `from`.
+  // `scales` is one row with a value for each row of `from`, or for MXFP8 has a row of bytes each.
   CATLASS_DEVICE void Run(const Operand& from, const Operand& to, const Operand& scales) {
     const auto length = static_cast<uint32_t>(from.columns);
     for (uint32_t slot = 0; slot < 2; ++slot) AscendC::SetFlag<HardEvent::V_MTE2>(slot);
@@ -26,15 +40,14 @@ class Quantiser {
       AscendC::SetFlag<HardEvent::MTE2_V>(slot_);
 
       AscendC::WaitFlag<HardEvent::MTE2_V>(slot_);
-      FindLargest(length);
+      Prepare(Given(), length);
       AscendC::WaitFlag<HardEvent::MTE3_V>(0);
-      Round(length);
+      Quantise(Given(), length);
       AscendC::SetFlag<HardEvent::V_MTE2>(slot_);
       AscendC::SetFlag<HardEvent::V_MTE3>(0);
 
       AscendC::WaitFlag<HardEvent::V_MTE3>(0);
-      UbToGm(to, row, At<int8_t>(kRounded));
-      UbToGm(scales, {0, 0, index, 1, 1}, At<float>(kScale));
+      Store(to, scales, row);
       AscendC::SetFlag<HardEvent::MTE3_V>(0);
       slot_ ^= 2 * length <= kLongestQuantisedRow;
     }
@@ -42,7 +55,7 @@ class Quantiser {
     AscendC::WaitFlag<HardEvent::MTE3_V>(0);
   }
 
- private:
+ protected:
   using Mode = AscendC::RoundMode;
   static constexpr uint32_t kPiece = 8192;
   static constexpr float kLargestInteger = 127.0f;
@@ -55,7 +68,8 @@ class Quantiser {
   static constexpr uint32_t kLargest = kLaneMaxima + kLanes * sizeof(float);
   static constexpr uint32_t kScale = kLargest + kLanes * sizeof(float);
   static constexpr uint32_t kFactor = kScale + kLanes * sizeof(float);
-  static_assert(kFactor + kLanes * sizeof(float) <= Arch::UB_SIZE);
+  static constexpr uint32_t kCodes = kFactor + kLanes * sizeof(float);
+  static_assert(kCodes + kLongestQuantisedRow / kScaledTogether <= Arch::UB_SIZE);
 
   template <class U>
   CATLASS_DEVICE Local<U> At(uint32_t place) const {
@@ -64,9 +78,37 @@ class Quantiser {
 
   CATLASS_DEVICE Local<T> Given() const { return At<T>(kGiven)[slot_ * kLongestQuantisedRow / 2]; }
 
-  CATLASS_DEVICE uint32_t Widen(uint32_t first, uint32_t length) const {
+  CATLASS_DEVICE void Store(const Operand& to, const Operand& scales, const Region& row) const {
+    UbToGm(to, row, At<int8_t>(kRounded));
+    if constexpr (kIsMx<Out>) {
+      UbToGm(scales, {0, row.row, 0, 1, row.columns / kScaledTogether}, At<int8_t>(kCodes));
+    } else {
+      UbToGm(scales, {0, 0, row.row, 1, 1}, At<float>(kScale));
+    }
+  }
+
+  // It may run while the last row is still being stored. `Quantise` may not.
+  CATLASS_DEVICE void Prepare([[maybe_unused]] const Local<T>& row,
+                              [[maybe_unused]] uint32_t length) const {
+    if constexpr (!kIsMx<Out>) FindLargest(row, length);
+  }
+
+  CATLASS_DEVICE void Quantise(const Local<T>& row, uint32_t length) const {
+    if constexpr (kIsMx<Out>) {
+      const Local<float> values = At<float>(kValues);
+      for (uint32_t first = 0; first < length; first += kPiece / 2) {
+        const uint32_t count = Widen(row, first, Min(length, first + kPiece / 2));
+        Microscale(At<Out>(kRounded)[first], At<uint8_t>(kCodes)[first / kScaledTogether], values,
+                   values[kPiece / 2], count);
+      }
+    } else {
+      Round(row, length);
+    }
+  }
+
+  CATLASS_DEVICE uint32_t Widen(const Local<T>& row, uint32_t first, uint32_t length) const {
     const uint32_t count = Min(kPiece, length - first);
-    AscendC::Cast(At<float>(kValues), Given()[first], Mode::CAST_NONE, count);
+    AscendC::Cast(At<float>(kValues), row[first], Mode::CAST_NONE, count);
     InOrder();
     return count;
   }
@@ -80,23 +122,14 @@ class Quantiser {
   }
 
   // Fills the first block of `kLargest` with the row's largest magnitude.
-  CATLASS_DEVICE void FindLargest(uint32_t length) const {
+  CATLASS_DEVICE void FindLargest(const Local<T>& row, uint32_t length) const {
     const Local<float> values = At<float>(kValues), maxima = At<float>(kLaneMaxima);
     AscendC::Duplicate(maxima, 0.0f, kLanes);
     for (uint32_t first = 0; first < length; first += kPiece) {
-      const uint32_t count = Widen(first, length), whole = RoundDown<kLanes>(count);
+      const uint32_t count = Widen(row, first, length);
       AscendC::Abs(values, values, count);
       InOrder();
-      if (whole > 0) {
-        // The reference lets the repeats of Max gather in its second source.
-        AscendC::Max(maxima, values, maxima, uint64_t{kLanes}, static_cast<uint8_t>(whole / kLanes),
-                     AscendC::BinaryRepeatParams(1, 1, 1, 0, kBlockFloats, 0));
-        InOrder();
-      }
-      if (whole < count) {
-        AscendC::Max(maxima, values[whole], maxima, count - whole);
-        InOrder();
-      }
+      GatherInLanes<true>(maxima, values, count);
     }
     FoldBlocks(maxima);
     AscendC::Brcb(At<float>(kLargest), maxima, 1, AscendC::BrcbRepeatParams(1, kBlockFloats));
@@ -106,7 +139,7 @@ class Quantiser {
 
   // The vendor's kernel multiplies by 127 / largest on Atlas A2, and divides by the scale on Ascend
   // 950. They differ at ties. In a row of zeros both give NaN, which becomes the integer 0.
-  CATLASS_DEVICE void Round(uint32_t length) const {
+  CATLASS_DEVICE void Round(const Local<T>& row, uint32_t length) const {
     const Local<float> values = At<float>(kValues), scale = At<float>(kScale);
     const Local<float> factor = At<float>(kFactor), largest = At<float>(kLargest);
     AscendC::Muls(scale, largest, 1.0f / kLargestInteger, kBlockFloats);
@@ -117,7 +150,7 @@ class Quantiser {
     }
     const AscendC::BinaryRepeatParams by_one_block(1, 1, 0, kBlockFloats, kBlockFloats, 0);
     for (uint32_t first = 0; first < length; first += kPiece) {
-      const uint32_t count = Widen(first, length);
+      const uint32_t count = Widen(row, first, length);
       const auto repeats = static_cast<uint8_t>(CeilDiv<kLanes>(count));
       if constexpr (CATLASS_ARCH == 2201) {
         AscendC::Mul(values, values, factor, uint64_t{kLanes}, repeats, by_one_block);

@@ -80,4 +80,14 @@ CATLASS_DEVICE void InOrder() {
   }
 }
 
+template <bool kLargest, class... Arguments>
+CATLASS_DEVICE void MaxOrAdd(const Arguments&... arguments) {
+  if constexpr (kLargest) {
+    AscendC::Max(arguments...);
+  } else {
+    AscendC::Add(arguments...);
+  }
+  InOrder();
+}
+
 }  // namespace npu_inductor::gemm

@@ -9,16 +9,6 @@
 
 namespace npu_inductor::gemm {
 
-template <bool kLargest, class... Arguments>
-CATLASS_DEVICE void MaxOrAdd(const Arguments&... arguments) {
-  if constexpr (kLargest) {
-    AscendC::Max(arguments...);
-  } else {
-    AscendC::Add(arguments...);
-  }
-  InOrder();
-}
-
 // An axis of some rows of a chunk. `Fold` overwrites the first scratch area, and gives `Length()`
 // results. The padding of a row has no part in them.
 struct AlongRows {

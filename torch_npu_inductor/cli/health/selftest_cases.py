@@ -7,7 +7,7 @@ from catlass_templates import Chip, DType, MatmulConfig, Problem, Strides
 from catlass_templates.chips import ASCEND_950
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
 from catlass_templates.gemm.template import MatmulTemplate, named
-from catlass_templates.graph.fusion import Computation, Fusion, Input, Quantise, Store
+from catlass_templates.graph.fusion import Computation, Fusion, Input, Norm, Prologue, Store
 from catlass_templates.graph.operations import COMPARISONS, OPERATIONS, SOFTMAX
 from catlass_templates.problem import FLOAT_DTYPES, Format
 from catlass_templates.usual_problems import (
@@ -193,7 +193,10 @@ def _layers() -> list[Case]:
         ),
         "gated, saving": _gated((query, query), PRODUCT, product(1)),
         "gated int8 experts": _gated((experts,)),
-        "quantising": Fusion.side_by_side((decode, decode), Quantise(DType.BFLOAT16, decode.a)),
+        "quantising": Fusion.side_by_side((decode, decode), Prologue(DType.BFLOAT16, decode.a)),
+        "gated, after a norm": replace(
+            _gated((query,)), prologue=Prologue(query.dtype, query.a, Norm(1e-6, residual=True))
+        ),
         "int32 sums": replace(decode, out_dtype=DType.INT32, extras=decode.extras[:1]),
     }
     return [Case(family, problem, _TILES) for family, problem in problems.items()]

@@ -11,6 +11,7 @@ import torch
 
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.cli.health.selftest_cases import Case
+from torch_npu_inductor.decoding import counters, rotary
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.loss import logit_gradients
@@ -21,10 +22,16 @@ from torch_npu_inductor.tuning.choices import CatlassChoice, VendorChoice
 from torch_npu_inductor.tuning.measure.bench import Trial
 from torch_npu_inductor.tuning.measure.benchmark import Benchmark, Isolation
 from torch_npu_inductor.tuning.measurements import Policy
+from torch_npu_inductor.workbench.own_kernels import OwnKernel
 
 log = logging.getLogger(__name__)
 _MOST_OUTPUT = 20_000
 _FAR_FROM_THE_MODEL = 2.0
+_NO_MATMULS = {
+    "rotary embedding and cache": rotary.KERNEL,
+    "a cache's lengths": counters.KERNEL,
+    "gradients of logits": logit_gradients.KERNEL,
+}
 
 
 @dataclass
@@ -50,17 +57,17 @@ def verdicts(cases: Sequence[Case], manager: DeviceManager) -> Iterator[Verdict]
         builds = [builders.submit(choice.build) for choice in choices]
         for case, choice, build in zip(cases, choices, builds, strict=True):
             yield _judge(case, choice, build, manager)
-        yield _judge_the_loss(manager)  # Last, since no worker shields this process from it.
+        for family, own in _NO_MATMULS.items():  # Last: no worker shields this process from them.
+            yield _judge_own(family, own, manager)
     finally:
         builders.close()
 
 
-def _judge_the_loss(manager: DeviceManager) -> Verdict:
-    """Its one kernel that is no matmul is checked, but not timed."""
-    verdict = Verdict("gradients of logits", "a bfloat16 sample", "logit_gradients", None)
+def _judge_own(family: str, own: OwnKernel, manager: DeviceManager) -> Verdict:
+    """A kernel that is no matmul is checked, but not timed."""
+    verdict = Verdict(family, "a sample", own.name, None)
     try:
-        kernel = logit_gradients.load(torch.bfloat16)
-        verdict.failure = logit_gradients.fault_of(kernel, torch.bfloat16, manager.device)
+        verdict.failure = own.fault_of(own.load(torch.bfloat16), torch.bfloat16, manager.device)
     except RuntimeError as error:  # As a build, a launch and a fault on the device all raise.
         verdict.failure = f"{type(error).__name__}: {error}"
     return verdict

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from torch_npu_inductor.compat.dispatcher import schema_of
-from torch_npu_inductor.compat.inductor import OpOverload
+from torch_npu_inductor.compat.inductor import OpOverload, tree_leaves
 from torch_npu_inductor.inductor.as_eager.nodes import base_of, is_on_npu, value_of
 
 aten = torch.ops.aten
@@ -49,16 +49,22 @@ def copy_overlapping_sources(graph: fx.Graph) -> None:
 
 def store_earlier_reads(lowering: Any, node: fx.Node) -> None:
     """Before a write that is left to the vendor. Inductor would put those reads off until after."""
-    if node.target is aten.copy_.default or not _writes_its_first_argument(node):
+    if node.target is aten.copy_.default:
         return
-    if is_on_npu(node) and (name := lowering.env[node.args[0]].maybe_get_name()):
-        lowering.mark_buffer_mutated(name)
+    for written in filter(is_on_npu, _written_by(node)):
+        if name := lowering.env[written].maybe_get_name():
+            lowering.mark_buffer_mutated(name)
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    arguments = schema_of(node.target).arguments if isinstance(node.target, OpOverload) else []
+    given = dict(zip((x.name for x in arguments), node.args, strict=False)) | dict(node.kwargs)
+    written = [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, fx.Node)]
 
 
 def _writes_its_first_argument(node: fx.Node) -> bool:
-    arguments = schema_of(node.target).arguments if isinstance(node.target, OpOverload) else []
-    is_written = [bool(x.alias_info and x.alias_info.is_write) for x in arguments]
-    return is_written[:1] == [True] and sum(is_written) == 1 and isinstance(node.args[0], fx.Node)
+    return bool(node.args) and _written_by(node) == [node.args[0]]
 
 
 def _is_onto_itself(write: fx.Node) -> bool:

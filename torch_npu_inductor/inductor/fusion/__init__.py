@@ -47,7 +47,7 @@ class Fusions:
         apart = {x[0].node: Group(x, are_apart=True) for x in thin.gathered(matmuls)}
         epilogues = find_epilogues(matmuls)
         groups = find_groups(matmuls, epilogues) | apart
-        held = [x.quantiser.all_input_nodes[0] for x in groups.values() if x.quantiser]
+        held = [x for each in groups.values() for before in each.prologues for x in before.inputs]
         for epilogue in filter(None, (*epilogues.values(), *(x.epilogue for x in groups.values()))):
             held += epilogue.extras
         with_terms = {x.node: x for x in matmuls if x.term}
@@ -91,13 +91,21 @@ class Fusions:
         self.spent.update({x: stored.get(before_reshapes(x), _NEVER_STORED) for x in nodes})
         return self._take(matmuls[0].node)
 
+    def take_from_now_on(self, node: fx.Node | None, output: Any) -> None:
+        """For a node that is lowered already. Inductor drops its old value, if that is unused."""
+        for values in V.graph.env, self.held:
+            if node and node in values:
+                values[node] = _shaped_as(node, output)
+
     def _take(self, node: fx.Node) -> Any:
         output = self.spent.pop(node)
-        if output is _NEVER_STORED:
-            return output
-        shape = convert_shape_to_inductor(node.meta["val"].shape)
-        # Inductor skips a copy only if its source is its very target.
-        return output if list(output.get_size()) == shape else lowering.view(output, shape)
+        return output if output is _NEVER_STORED else _shaped_as(node, output)
+
+
+def _shaped_as(node: fx.Node, output: Any) -> Any:
+    shape = convert_shape_to_inductor(node.meta["val"].shape)
+    # Inductor skips a copy only if its source is its very target.
+    return output if list(output.get_size()) == shape else lowering.view(output, shape)
 
 
 @dataclass(frozen=True)
@@ -137,15 +145,17 @@ def _lowered_group(site: Site, group: Group) -> Any | None:
     if any(x is None or switches.offer(x.problem).why_no_catlass for x in needed):
         return None
     parts, is_joint = [site, *filter(None, others)], bool(others) or any(terms)
-    prologues = [fusions.held[group.quantiser.all_input_nodes[0]]] if group.quantiser else []
-    prologues += [None] * bool(is_joint or group.epilogue)
+    prologues = [*group.prologues, *[None] * bool(is_joint or group.epilogue)]
     # An epilogue starts the vector cores, which can take longer than a launch of its own.
     epilogues = [group.epilogue, None] if group.epilogue and is_joint else [group.epilogue]
-    for epilogue, rows in itertools.product(epilogues, prologues):
-        fused_site = sites.together(parts, epilogue, fusions.held, rows, terms, group.are_apart)
+    for epilogue, before in itertools.product(epilogues, prologues):
+        fused_site = sites.together(parts, epilogue, fusions.held, before, terms, group.are_apart)
         decision = _tune(fused_site, epilogue)
         if decision.kernel:
-            return fusions.spend(group.matmuls, epilogue, fused_site.emit_all(decision))
+            outputs = fused_site.emit_all(decision)
+            if before and before.norm and before.norm.residual:
+                fusions.take_from_now_on(before.norm.total, outputs.pop())
+            return fusions.spend(group.matmuls, epilogue, outputs)
     return None
 
 

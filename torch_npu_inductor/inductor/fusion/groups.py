@@ -5,39 +5,29 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from catlass_templates.gemm.form import MOST_OPERANDS, MOST_WEIGHTS
 from catlass_templates.problem import Role
-from torch_npu_inductor.compat.dispatcher import schema_of
 from torch_npu_inductor.inductor.fusion import order
 from torch_npu_inductor.inductor.fusion.match import Epilogue, longest_epilogue
-from torch_npu_inductor.inductor.fusion.matmuls import (
-    Matmul,
-    are_same,
-    before_reshapes,
-    item_of,
-    users_past_reshapes,
-)
+from torch_npu_inductor.inductor.fusion.matmuls import Matmul, are_same
+from torch_npu_inductor.inductor.fusion.prologues import Before, prologues_of
 
-# Beyond this the vendor's quantiser is as good: its launch no longer counts.
-MOST_QUANTISED_ROWS = 128
 _FARTHEST_PARTNER = 3
 _FARTHEST_SIBLING = 16
-_QUANTISER = torch.ops.npu.npu_dynamic_quant.default
 
 
 @dataclass
 class Group:
-    """With no `epilogue`, each product is an output. `quantiser` makes only their `a`.
+    """With no `epilogue`, each product is an output. Each of `prologues` makes only their `a`.
 
     Those that `are_apart` each have an `a` of their own.
     """
 
     matmuls: Sequence[Matmul]
     epilogue: Epilogue | None = None
-    quantiser: fx.Node | None = None
+    prologues: Sequence[Before] = ()
     are_apart: bool = False
 
 
@@ -72,9 +62,13 @@ class _Finder:
         bare = deque(x for x in left if x not in taken and x.node not in self._epilogues)
         while bare:
             members = self._side_by_side(bare)
-            quantiser = _own_quantiser(members)
-            if len(members) > 1 or quantiser or members[0].term:
-                yield Group(members, quantiser=quantiser)
+            # A norm alone does not pay for starting the vector cores.
+            prologues = [] if members[0].is_plain else self._prologues(members)
+            if len(members) > 1 or prologues or members[0].term:
+                yield Group(members, prologues=prologues)
+
+    def _prologues(self, members: list[Matmul]) -> list[Before]:
+        return list(prologues_of(members, lambda x: x in self._owners or x in self._claimed))
 
     def _with_epilogue(self, members: list[Matmul]) -> Group | None:
         own = {matmul.node for matmul in members}
@@ -92,7 +86,7 @@ class _Finder:
         ):
             return None
         self._claimed.update(epilogue.all_nodes)
-        return Group(members, epilogue, _own_quantiser(members))
+        return Group(members, epilogue, self._prologues(members))
 
     def _side_by_side(self, siblings: deque[Matmul]) -> list[Matmul]:
         """Takes the first of them, with as many as can join it."""
@@ -125,27 +119,3 @@ def _pairs(siblings: list[Matmul]) -> Iterator[list[Matmul]]:
         for second in itertools.islice(siblings, index + 1, index + 1 + _FARTHEST_PARTNER):
             if are_same(first.shape, second.shape):
                 yield [first, second]
-
-
-def _own_quantiser(members: list[Matmul]) -> fx.Node | None:
-    """The npu_dynamic_quant whose values and scales go to these matmuls and nowhere else."""
-    call = members[0].call
-    tokens = call.extras.get(Role.TOKEN_SCALE)
-    if not tokens or call.a.rank != 2 or call.b.rank != 2 or call.a.shape[0] > MOST_QUANTISED_ROWS:
-        return None
-    values, scales = (before_reshapes(operand.value) for operand in (call.a, tokens))
-    if (item_of(values), item_of(scales)) != (0, 1) or values.args[0] is not scales.args[0]:
-        return None
-    (quantiser,) = values.all_input_nodes
-    if quantiser.target is not _QUANTISER or len(quantiser.args) != 1:
-        return None
-    defaults = {each.name: each.default_value for each in schema_of(_QUANTISER).arguments}
-    is_usual = all(
-        value == defaults[name] or name == "dst_type" for name, value in quantiser.kwargs.items()
-    )
-    rows = quantiser.all_input_nodes[0].meta["val"]
-    keeps_rows = are_same(rows.shape[-1:], call.a.value.meta["val"].shape[-1:])
-    users = {user for item in quantiser.users for user in users_past_reshapes(item)}
-    is_own = users == {matmul.node for matmul in members}
-    is_quiet = members[0].is_quiet_until(quantiser)
-    return quantiser if is_usual and keeps_rows and is_own and is_quiet else None

@@ -8,12 +8,13 @@ from typing import Any
 from torch import fx
 
 from catlass_templates.epilogue_tree import Node
-from catlass_templates.graph.fusion import Fusion, Input, Quantise, Store
+from catlass_templates.graph.fusion import Fusion, Input, Prologue, Store
 from catlass_templates.problem import Role
 from torch_npu_inductor.compat.inductor import V, convert_shape_to_inductor, ir, lowering
 from torch_npu_inductor.inductor import hints, in_place
 from torch_npu_inductor.inductor.fusion.match import Axes, Epilogue
 from torch_npu_inductor.inductor.fusion.matmuls import SHARED_ROLES, Matmul
+from torch_npu_inductor.inductor.fusion.prologues import Before
 from torch_npu_inductor.inductor.site import Site
 from torch_npu_inductor.ops import Call, Operand, operator_for
 from torch_npu_inductor.ops.mm import broadcast_strides_of, strides_of
@@ -46,16 +47,22 @@ def together(
     sites: Sequence[Site],
     epilogue: Epilogue | None,
     lowered: Mapping[fx.Node, Any],
-    unquantised: Any = None,
+    before: Before | None = None,
     terms: Sequence[Site | None] = (),
     are_apart: bool = False,
 ) -> Site:
-    """Its outputs are the epilogue's, or else the products. Its kernel quantises `unquantised`."""
+    """Its outputs are the epilogue's, or else the products. Any norm's sum follows them."""
     first, matmuls = sites[0], tuple(site.problem for site in sites)
     operands, prologue, inputs = [site.call.by_role for site in sites], None, []
-    if unquantised is not None:
-        rows = hints.in_memory(lowering.view(unquantised, first.call.a.value.get_size()))
-        operands[0][Role.A], prologue = rows, Quantise(rows.element, strides_of(rows))
+    size_of_a = first.call.a.value.get_size()
+    if before:
+        found, own = before.norm, operands[0]
+        rows = own[Role.A] = hints.in_memory(lowering.view(lowered[before.rows], size_of_a))
+        prologue = Prologue(rows.element, strides_of(rows), found.norm if found else None)
+        if found:
+            own[Role.NORM_WEIGHT] = hints.in_memory(lowered[found.weight])
+        if found and found.residual:
+            own[Role.RESIDUAL] = hints.in_memory(lowering.view(lowered[found.residual], size_of_a))
     fusion, layouts = Fusion.side_by_side(matmuls, prologue), [site.layout for site in sites]
     into = None
     if epilogue:
@@ -69,7 +76,8 @@ def together(
         inputs = [_extra(lowered[node], axes) for node, axes in epilogue.extras.items()]
         described = tuple(map(_input, inputs, epilogue.extras.values()))
         fusion = Fusion(matmuls, stores, described, prologue)
-        if len(stores) == len(sites) == 1 and in_place.suits(first.problem) and not roots[0].axis:
+        is_alone = len(stores) == len(sites) == 1 and not prologue
+        if is_alone and in_place.suits(first.problem) and not roots[0].axis:
             into = in_place.target_of([epilogue.matmuls[0].node, *epilogue.nodes], layouts[0])
     if any(terms):
         fusion = replace(fusion, terms=tuple(x.problem if x else None for x in terms))
@@ -77,6 +85,8 @@ def together(
             own |= {Role.LEFT_FACTOR: term.call.a, Role.RIGHT_FACTOR: term.call.b} if term else {}
     fusion = replace(fusion, are_apart=are_apart)
     in_order = fusion.in_order(operands, inputs)
+    if fusion.stores_sum:
+        layouts.append(ir.FixedLayout(first.layout.device, rows.dtype, size_of_a))
     return Site(
         fusion, first.call, layouts[0], fused_inputs=in_order, more_layouts=layouts[1:], into=into
     )

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
-from catlass_templates.graph.fusion import Computation, Fusion, Input, Quantise, Store
+from catlass_templates.graph.fusion import Computation, Fusion, Input, Prologue, Store
 from catlass_templates.problem import DType, Extra, Problem, Role, Strides
 
 _WITH_BIAS = {"mm": "addmm", "bmm": "baddbmm"}
@@ -48,7 +48,7 @@ def upgraded(fields: dict[str, Any]) -> Computation:
         tuple(_matmuls(flat, added)),
         tuple(Store(renumbered(node), dtype, strides) for node, dtype, _, strides in outputs),
         tuple(Input(*flat.extras[place][:2]) for place in places),
-        Quantise(added.a_dtype, flat.a) if added.a_dtype else None,
+        Prologue(added.a_dtype, flat.a) if added.a_dtype else None,
     )
 
 

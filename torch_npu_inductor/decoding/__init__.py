@@ -1,0 +1,1 @@
+"""What lies around attention in a decoding layer, and the way there for vLLM."""

@@ -1,0 +1,117 @@
+"""Finds what a group's kernel could do before its matmuls: an RMS norm, and a quantiser."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from catlass_templates.problem import Role
+from torch_npu_inductor.compat.dispatcher import schema_of
+from torch_npu_inductor.inductor.as_eager import casts
+from torch_npu_inductor.inductor.as_eager.nodes import base_of, value_of
+from torch_npu_inductor.inductor.fusion.match import fuses_with_producer
+from torch_npu_inductor.inductor.fusion.matmuls import (
+    Matmul,
+    are_same,
+    before_reshapes,
+    item_of,
+    users_past_reshapes,
+)
+from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
+from torch_npu_inductor.inductor.rms_norms import Found, norm_ending_in
+
+# Beyond this a kernel of its own is as good: its launch no longer counts.
+MOST_ROWS = 128
+_QUANTISERS = torch.ops.npu.npu_dynamic_quant.default, torch.ops.npu.npu_dynamic_mx_quant.default
+IsStored = Callable[[fx.Node], bool]
+
+
+class Before(NamedTuple):
+    """The kernel reads `rows`, applies any `norm`, and quantises them for 8-bit matmuls."""
+
+    rows: fx.Node
+    norm: Found | None = None
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        found = self.norm
+        return [*filter(None, (self.rows, found and found.weight, found and found.residual))]
+
+
+def prologues_of(members: Sequence[Matmul], is_stored: IsStored) -> Iterator[Before]:
+    """The longest comes first. `is_stored` says which nodes an epilogue may compute."""
+    call = members[0].call
+    if call.a.rank != 2 or call.b.rank != 2 or call.a.shape[0] > MOST_ROWS:
+        return
+    quantiser = _own_quantiser(members)
+    rows = quantiser.all_input_nodes[0] if quantiser else call.a.value
+    readers = {quantiser} if quantiser else {matmul.node for matmul in members}
+    normed = before_reshapes(rows)
+    if {*users_past_reshapes(normed)} == readers and (found := norm_ending_in(normed)):
+        found = _with_its_residual(found, is_stored)
+        before = Before(found.x, found)
+        steps = *found.steps, *filter(None, [found.total])
+        if (
+            are_same(value_of(normed).shape[-1:], value_of(call.a.value).shape[-1:])
+            and all(_is_stored_anyway(x, is_stored) for x in before.inputs)
+            and all(map(members[0].is_quiet_until, steps))
+            and not casts.rounds_each_step(value_of(normed).dtype)
+            and not _is_read_before(found, members[0].node)
+        ):
+            yield before
+    if quantiser:
+        yield Before(rows)
+
+
+def _with_its_residual(found: Found, is_stored: IsStored) -> Found:
+    total = found.x
+    if found.residual or total.target is not torch.ops.aten.add.Tensor or is_stored(total):
+        return found
+    terms, value = total.all_input_nodes, value_of(total)
+    are_alike = all(
+        torch.is_tensor(x) and x.dtype == value.dtype and are_same(x.shape, value.shape)
+        for x in map(value_of, terms)
+    )
+    if len(terms) != 2 or total.kwargs or not are_alike:
+        return found
+    norm = dataclasses.replace(found.norm, residual=True)
+    return found._replace(x=terms[1], norm=norm, residual=terms[0], total=total)
+
+
+def _is_read_before(found: Found, matmul: fx.Node) -> bool:
+    """Whether something needs the sum before the kernel has stored it."""
+    users = found.total.users if found.total else ()
+    return any(user < matmul and user not in found.steps for user in users)
+
+
+def _is_stored_anyway(node: fx.Node, is_stored: IsStored) -> bool:
+    """Otherwise a Triton kernel must run first, and does the norm for nothing."""
+    base = base_of(node)
+    return not fuses_with_producer(base) or STORED_ONCE in base.meta or is_stored(base)
+
+
+def _own_quantiser(members: Sequence[Matmul]) -> fx.Node | None:
+    """The vendor's quantiser whose values and scales go to these matmuls and nowhere else."""
+    call = members[0].call
+    tokens = call.extras.get(Role.TOKEN_SCALE)
+    if not tokens:
+        return None
+    values, scales = (before_reshapes(operand.value) for operand in (call.a, tokens))
+    if (item_of(values), item_of(scales)) != (0, 1) or values.args[0] is not scales.args[0]:
+        return None
+    (quantiser,) = values.all_input_nodes
+    if quantiser.target not in _QUANTISERS or len(quantiser.args) != 1:
+        return None
+    defaults = {each.name: each.default_value for each in schema_of(quantiser.target).arguments}
+    is_usual = all(
+        value == defaults[name] or name == "dst_type" for name, value in quantiser.kwargs.items()
+    )
+    rows = quantiser.all_input_nodes[0].meta["val"]
+    keeps_rows = are_same(rows.shape[-1:], call.a.value.meta["val"].shape[-1:])
+    users = {user for item in quantiser.users for user in users_past_reshapes(item)}
+    is_own = users == {matmul.node for matmul in members}
+    is_quiet = members[0].is_quiet_until(quantiser)
+    is_usual &= (quantiser.target is _QUANTISERS[0]) == (call.a.dtype == torch.int8)
+    return quantiser if is_usual and keeps_rows and is_own and is_quiet else None
