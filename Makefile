@@ -12,7 +12,7 @@ SELECTED ?= -m 'not thorough'
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all format
+.PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all bench-vllm format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
@@ -37,11 +37,14 @@ test-quick: lint types
 		--ignore tests/tuning/test_tuner.py --ignore tests/tuning/test_search.py
 
 # vllm-ascend writes to the home folder and to the working one.
+IN_VLLM = mkdir -p $(VLLM)/home; export XDG_CACHE_HOME="$${XDG_CACHE_HOME:-$$HOME/.cache}"; \
+	cd $(VLLM)/home && PYTHONDONTWRITEBYTECODE= HOME="$$PWD" VLLM_CACHE_ROOT="$$PWD/cache" ../bin/python
+
 vllm: $(VLLM)/.installed
-	mkdir -p $(VLLM)/home
-	export XDG_CACHE_HOME="$${XDG_CACHE_HOME:-$$HOME/.cache}"; cd $(VLLM)/home && \
-		PYTHONDONTWRITEBYTECODE= HOME="$$PWD" VLLM_CACHE_ROOT="$$PWD/cache" \
-		../bin/python ../../examples/vllm_generate.py
+	$(IN_VLLM) ../../examples/vllm_generate.py
+
+bench-vllm: $(VLLM)/.installed
+	$(IN_VLLM) ../../benchmarks/time_vllm.py $(OPTIONS)
 
 VLLM_TESTS ?= tests/serving
 test-vllm: $(VLLM)/.installed

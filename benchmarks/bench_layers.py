@@ -10,6 +10,7 @@ The times are simulated, and the device computes no values.
 """
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -61,29 +62,35 @@ def weight(k: int, n: int, dtype: str, *groups: int) -> tuple[Any, ...]:
     return in_fractals(values), torch.empty(*groups, n, **bf16)
 
 
+def linears(x: Any, weights: list[Any], dtype: str) -> list[Any]:
+    import torch
+    import torch_npu
+
+    if dtype == "bf16":
+        return [torch.nn.functional.linear(x, *each) for each in weights]
+    if dtype == "w8a8":
+        (values, scales), options = torch_npu.npu_dynamic_quant(x), {}
+    else:
+        values, scales = torch_npu.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn)
+        powers = torch_npu.float8_e8m0fnu
+        options = {"scale_dtype": powers, "pertoken_scale_dtype": powers}
+        options |= {"group_sizes": [1, 1, 32]}
+    options |= {"pertoken_scale": scales, "output_dtype": x.dtype}
+    return [torch_npu.npu_quant_matmul(values, *each, **options) for each in weights]
+
+
 def dense_layer(model: str, dtype: str, tokens: int) -> Layer:
     import torch
     import torch_npu
 
-    def linears(x: Any, weights: list[Any]) -> list[Any]:
-        if dtype == "bf16":
-            return [torch.nn.functional.linear(x, *each) for each in weights]
-        if dtype == "w8a8":
-            (values, scales), options = torch_npu.npu_dynamic_quant(x), {}
-        else:
-            values, scales = torch_npu.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn)
-            powers = torch_npu.float8_e8m0fnu
-            options = {"scale_dtype": powers, "pertoken_scale_dtype": powers}
-            options |= {"group_sizes": [1, 1, 32]}
-        options |= {"pertoken_scale": scales, "output_dtype": x.dtype}
-        return [torch_npu.npu_quant_matmul(values, *each, **options) for each in weights]
+    linears_of = functools.partial(linears, dtype=dtype)
 
     def layer(x: Any, attended: Any, qkv: Any, o: Any, gate_up: Any, down: Any) -> Any:
-        projected = linears(x, qkv)
-        hidden = x + linears(attended, o)[0]
-        gate, *up = linears(hidden, gate_up)
+        projected = linears_of(x, qkv)
+        hidden = x + linears_of(attended, o)[0]
+        gate, *up = linears_of(hidden, gate_up)
         activated = torch.nn.functional.silu(gate) * up[0] if up else torch_npu.npu_swiglu(gate)
-        return projected, hidden + linears(activated, down)[0]
+        return projected, hidden + linears_of(activated, down)[0]
 
     def weights(k: int, *widths: int) -> list[Any]:
         return [weight(k, n, dtype) for n in widths]
@@ -140,18 +147,37 @@ def misses(model: str, dtype: str, tokens: int, launches: int, *ratios: float) -
         yield f"over {share:.2f} of torch_npu"
 
 
+@contextlib.contextmanager
+def racing_unverified() -> Iterator[Any]:
+    """Gives the tuner of all that runs within. The device computes no values meanwhile."""
+    import torch
+
+    from torch_npu_inductor.compat.config import config
+    from torch_npu_inductor.settings import Settings
+    from torch_npu_inductor.simulator import control
+    from torch_npu_inductor.tuning.tuner import Tuner
+
+    # With no values to verify kernels on, no winner and no graph may be kept for later runs.
+    tuner = Tuner(Settings(max_candidates=CANDIDATES), verify=False)
+    config.fx_graph_cache = False
+    unverified = mock.patch.object(Tuner, "as_switched", return_value=tuner)
+    with unverified, control.timing_only(), torch.no_grad():
+        yield tuner
+
+
+def long_matmuls_bytes_a_us(tuner: Any) -> float:
+    return 2 * LONG_MATMUL.n * LONG_MATMUL.k / tuner.tune(LONG_MATMUL, "npu").result.time_us
+
+
 def measure(chip_name: str, asked: argparse.Namespace) -> None:
     """Needs a fresh process, since the simulator reads its chip once."""
     os.environ["NPU_INDUCTOR_SIM_CHIP"] = chip_name
     import torch
 
     import torch_npu_inductor
-    from torch_npu_inductor.compat.config import config
     from torch_npu_inductor.device import DeviceManager
-    from torch_npu_inductor.settings import Settings
     from torch_npu_inductor.simulator import control
     from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
-    from torch_npu_inductor.tuning.tuner import Tuner
 
     manager = DeviceManager("npu")
     stopwatch = Stopwatch(manager)
@@ -186,13 +212,8 @@ def measure(chip_name: str, asked: argparse.Namespace) -> None:
                 f"    {result.time_us:9.1f}  {result.n}x{result.k} {result.fused}: {result.kernel}"
             )
 
-    # With no values to verify kernels on, no winner and no graph may be kept for later runs.
-    tuner = Tuner(Settings(max_candidates=CANDIDATES), verify=False)
-    config.fx_graph_cache = False
-    unverified = mock.patch.object(Tuner, "as_switched", return_value=tuner)
-    with unverified, control.timing_only(), torch.no_grad():
-        long_us = tuner.tune(LONG_MATMUL, manager.device).result.time_us
-        bytes_a_us = 2 * LONG_MATMUL.n * LONG_MATMUL.k / long_us
+    with racing_unverified() as tuner:
+        bytes_a_us = long_matmuls_bytes_a_us(tuner)
         print(f"{chip_name}: the long matmul reads {bytes_a_us / 1e3:.0f} GB/s")
         print("Simulated µs, and launches in brackets")
         print(f"{'':<18} tokens{'ours':>14}{'torch_npu':>14}    limit  ÷ limit ÷ theirs  missed")

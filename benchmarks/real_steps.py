@@ -28,6 +28,7 @@ def sizes(hidden, intermediate, heads, key_heads, head_dim, vocabulary, **others
 MODELS = {
     "Qwen3-0.6B": ("qwen3", sizes(1024, 3072, 16, 8, 128, 151936, tie_word_embeddings=True)),
     "Qwen3-8B": ("qwen3", sizes(4096, 12288, 32, 8, 128, 151936)),
+    "Qwen3-4B": ("qwen3", sizes(2560, 9728, 32, 8, 128, 151936, tie_word_embeddings=True)),
     "Llama-3-8B": ("llama", sizes(4096, 14336, 32, 8, 128, 128256)),
     "Mistral-7B": ("mistral", sizes(4096, 14336, 32, 8, 128, 32000, sliding_window=4096)),
     "Gemma-3-4B": ("gemma3_text", sizes(2560, 10240, 8, 4, 256, 262208, sliding_window=1024)),
@@ -99,7 +100,10 @@ def prefill(name, compile_, layers=LAYERS):
 
 def decode(name, batch, compile_, layers=LAYERS):
     """One token for each sequence, with the static cache and the arguments of `generate`."""
-    model = language_model(name, layers).eval()
+    return decoding_step(language_model(name, layers).eval(), batch, compile_)
+
+
+def decoding_step(model, batch, compile_):
     config, tokens = model.config, tokens_for(model, batch, 1)
     cache = transformers.StaticCache(config, max_cache_len=CONTEXT)
     shape = batch, config.num_key_value_heads, config.head_dim

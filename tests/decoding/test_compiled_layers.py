@@ -137,16 +137,19 @@ def test_a_norm_joins_the_gated_unit_that_alone_reads_it(unbuilt, function, befo
     assert fused_steps(function, *inputs) == [(*before, "silu", "mul")]
 
 
-def test_the_vendors_norm_joins_the_quantiser_of_w8a8(unbuilt):
+def test_the_vendors_norm_joins_the_quantisers_of_w8a8_layers(unbuilt):
     weight, scale = in_fractals(integers(HIDDEN, 32).npu()), scales(32, size=2**-7).npu()
+
+    def w8a8(x):
+        values, tokens = torch_npu.npu_dynamic_quant(x.view(-1, HIDDEN))
+        options = {"pertoken_scale": tokens, "output_dtype": x.dtype}
+        return torch_npu.npu_quant_matmul(values, weight, scale, **options)
 
     def layer(x, residual, gamma):
         normed, _, total = torch_npu.npu_add_rms_norm(x, residual, gamma, 1e-2)
-        values, tokens = torch_npu.npu_dynamic_quant(normed)
-        options = {"pertoken_scale": tokens, "output_dtype": x.dtype}
-        return torch_npu.npu_quant_matmul(values, weight, scale, **options), total
+        return w8a8(normed), w8a8(normed), total
 
-    inputs = *seeded(2, 3, HIDDEN), seeded(HIDDEN)
+    inputs = *seeded(2, 3, 1, HIDDEN), seeded(HIDDEN)
     expected = tuple(x.cpu() for x in layer(*(x.npu() for x in inputs)))
     assert fused_steps(layer, *inputs, reference=expected) == [("add_rms_norm", "dynamic_quant")]
 

@@ -51,7 +51,7 @@ def fuse(layer: Any) -> None:
         )
         attention.rotates_within = _can_rotate_within(attention, config.model_config.dtype)
         if attention.rotates_within:
-            _derive(attention.attn.impl, _RotatingImpl)
+            attention.attn.impl.__class__ = _RotatingImpl
             attention.attn.impl.owner = attention
     if (
         vllm_forms.is_usual_mlp(mlp)
@@ -64,7 +64,7 @@ def fuse(layer: Any) -> None:
     _derive(layer, _Layer)
 
 
-class _Layer:
+class _Layer(torch.nn.Module):
     def forward(
         self: Any, positions: Tensor, hidden_states: Tensor, residual: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ class _Layer:
         return mlp(x), residual
 
 
-class _Attention:
+class _Attention(torch.nn.Module):
     def forward(self: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
         return self.attend(positions, self.qkv_proj(hidden_states)[0])
 
@@ -108,7 +108,7 @@ class _Attention:
         return self.rotary_emb(positions, q.flatten(1), k.flatten(1))
 
 
-class _RotatingImpl:
+class _RotatingImpl(AscendAttentionBackendImpl):
     has_written = False
 
     def forward(
@@ -145,16 +145,16 @@ class _RotatingImpl:
         elif positions is not None:
             pairs = zip(owner.rotated(positions, query, key), (query, key), strict=True)
             query, key = (new.view(old.shape) for new, old in pairs)
-        return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **more)  # type: ignore[misc]
+        return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **more)
 
     def reshape_and_cache(self: Any, query: Tensor, key: Tensor, value: Tensor, *more: Any) -> Any:
         if not self.has_written:
-            return super().reshape_and_cache(query, key, value, *more)  # type: ignore[misc]
+            return super().reshape_and_cache(query, key, value, *more)
         notify_kv_cache_written()
         return query, key, value, more[-1]
 
 
-class _Mlp:
+class _Mlp(torch.nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
         first = self.gate_up_proj
         if _is_int8(first):
@@ -164,13 +164,13 @@ class _Mlp:
         return self.down_proj(x)[0]
 
 
-class _Scheme:
+class _Scheme(AscendW8A8DynamicLinearMethod):
     def apply(
         self, layer: Any, x: Any, bias: Tensor | None = None, tp_rank: int | None = 0
     ) -> Tensor:
         if isinstance(x, Tensor) and x.dim() == 2:
             return ours.w8a8_linear(x, layer.weight, layer.weight_scale, bias)
-        return super().apply(layer, x, bias, tp_rank)  # type: ignore[misc]
+        return super().apply(layer, x, bias, tp_rank)
 
 
 def _after_norm(
@@ -196,14 +196,13 @@ def _scheme_of(linear: Any) -> Any:
 
 
 def _is_int8(linear: Any) -> bool:
-    scheme = _scheme_of(linear)
-    return type(scheme) is AscendW8A8DynamicLinearMethod or isinstance(scheme, _Scheme)
+    return type(_scheme_of(linear)) in (AscendW8A8DynamicLinearMethod, _Scheme)
 
 
 def _quantise_within(*linears: Any) -> None:
     for scheme in map(_scheme_of, linears):
         if type(scheme) is AscendW8A8DynamicLinearMethod:
-            _derive(scheme, _Scheme)
+            scheme.__class__ = _Scheme
 
 
 def _only_multiplies(linear: Any) -> bool:

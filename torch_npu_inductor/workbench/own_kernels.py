@@ -30,8 +30,9 @@ class OwnKernel:
             try:
                 with torch.accelerator.device_index(device.index):
                     kernel = self.load(dtype)
-                if checks and (fault := self.fault_of(kernel, dtype, device)):
-                    raise Unverified(fault)
+                with DeviceManager(device).results_needed():
+                    if checks and (fault := self.fault_of(kernel, dtype, device)):
+                        raise Unverified(fault)
                 self._loaded[key] = kernel
             except (CompileError, SetupError, Unverified) as error:
                 warn_of_lost_winner(error)

@@ -14,7 +14,7 @@ from torch import fx
 from torch_npu_inductor import settings
 from torch_npu_inductor.compat.inductor import V, as_lowering, convert_shape_to_inductor, lowering
 from torch_npu_inductor.inductor import switches
-from torch_npu_inductor.inductor.fusion import low_rank, sites, thin
+from torch_npu_inductor.inductor.fusion import low_rank, prologues, sites, thin
 from torch_npu_inductor.inductor.fusion.groups import Group, find_groups
 from torch_npu_inductor.inductor.fusion.match import Epilogue, feeds_only_kernels, find_epilogues
 from torch_npu_inductor.inductor.fusion.matmuls import Matmul, before_reshapes, fusible_matmuls
@@ -43,6 +43,8 @@ class Fusions:
     @classmethod
     def survey(cls, graph: fx.Graph) -> "Fusions":
         fuses = switches.why_stand_aside() is None and switches.fuses_epilogues()
+        if fuses:
+            prologues.share_quantisers(graph)
         matmuls = low_rank.with_terms(graph, list(fusible_matmuls(graph))) if fuses else []
         apart = {x[0].node: Group(x, are_apart=True) for x in thin.gathered(matmuls)}
         epilogues = find_epilogues(matmuls)
@@ -145,10 +147,10 @@ def _lowered_group(site: Site, group: Group) -> Any | None:
     if any(x is None or switches.offer(x.problem).why_no_catlass for x in needed):
         return None
     parts, is_joint = [site, *filter(None, others)], bool(others) or any(terms)
-    prologues = [*group.prologues, *[None] * bool(is_joint or group.epilogue)]
+    befores = [*group.prologues, *[None] * bool(is_joint or group.epilogue)]
     # An epilogue starts the vector cores, which can take longer than a launch of its own.
     epilogues = [group.epilogue, None] if group.epilogue and is_joint else [group.epilogue]
-    for epilogue, before in itertools.product(epilogues, prologues):
+    for epilogue, before in itertools.product(epilogues, befores):
         fused_site = sites.together(parts, epilogue, fusions.held, before, terms, group.are_apart)
         decision = _tune(fused_site, epilogue)
         if decision.kernel:

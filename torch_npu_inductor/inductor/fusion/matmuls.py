@@ -72,7 +72,7 @@ class Matmul:
         call = self.call
         shared = call.a, *(call.extras.get(role) for role in SHARED_ROLES)
         kind = call.b.dtype, call.b.rank, call.batch, call.lists_sizes, call.folds_rows
-        origins = (x and _origin(x.value, self.stretches) for x in shared)
+        origins = (x and origin_of(x.value, self.stretches) for x in shared)
         return *origins, *kind, self.product.meta["val"].dtype
 
     @property
@@ -139,7 +139,7 @@ def _operand(node: fx.Node) -> Any:
     return Operand(shape, (), value.dtype, value.device, value=node)
 
 
-def _origin(node: fx.Node, stretches: Mapping[fx.Node, int]) -> Hashable:
+def origin_of(node: fx.Node, stretches: Mapping[fx.Node, int]) -> Hashable:
     """Each linear layer has its own view of its input, and under autocast its own cast.
 
     A cast is a copy, and a reshape may be one. Two copies differ if a write came between them.
@@ -151,6 +151,6 @@ def _origin(node: fx.Node, stretches: Mapping[fx.Node, int]) -> Hashable:
     origin: Hashable = source
     if translate.is_cast(source):
         copied_after.add(stretches[source])
-        origin = _origin(source.all_input_nodes[0], stretches)
+        origin = origin_of(source.all_input_nodes[0], stretches)
     value = node.meta["val"]
     return origin, frozenset(copied_after), str(value.shape), value.dtype

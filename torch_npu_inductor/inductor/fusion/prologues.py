@@ -13,14 +13,18 @@ from torch_npu_inductor.inductor.as_eager import casts
 from torch_npu_inductor.inductor.as_eager.nodes import base_of, value_of
 from torch_npu_inductor.inductor.fusion.match import fuses_with_producer
 from torch_npu_inductor.inductor.fusion.matmuls import (
+    RESHAPES,
     Matmul,
     are_same,
     before_reshapes,
     item_of,
+    origin_of,
     users_past_reshapes,
 )
+from torch_npu_inductor.inductor.fusion.order import stretches
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
 from torch_npu_inductor.inductor.rms_norms import Found, norm_ending_in
+from torch_npu_inductor.ops import operators_by_target
 
 # Beyond this a kernel of its own is as good: its launch no longer counts.
 MOST_ROWS = 128
@@ -38,6 +42,33 @@ class Before(NamedTuple):
     def inputs(self) -> list[fx.Node]:
         found = self.norm
         return [*filter(None, (self.rows, found and found.weight, found and found.residual))]
+
+
+def share_quantisers(graph: fx.Graph) -> None:
+    """Each quantised linear layer calls its own, also where several have one input."""
+    found = [
+        x for target in _QUANTISERS for x in graph.find_nodes(op="call_function", target=target)
+    ]
+    stretch, first = stretches(graph) if found else {}, dict[object, fx.Node]()
+    for node in sorted(found):
+        items = list(node.users)
+        readers = (user for item in items for user in users_past_reshapes(item))
+        if len(node.all_input_nodes) > 1 or any(
+            x.target not in operators_by_target() for x in readers
+        ):
+            continue
+        rows = origin_of(node.all_input_nodes[0], stretch)
+        key = node.target, rows, str((node.args[1:], node.kwargs)), stretch[node]
+        if (earlier := first.setdefault(key, node)) is not node:
+            own = {item_of(item): item for item in earlier.users}
+            for item in (item for item in items if item_of(item) in own):
+                item.replace_all_uses_with(own[item_of(item)])
+                graph.erase_node(item)
+            if not node.users:
+                views = node.all_input_nodes[0]
+                graph.erase_node(node)
+                if views.target in RESHAPES and not views.users:
+                    graph.erase_node(views)
 
 
 def prologues_of(members: Sequence[Matmul], is_stored: IsStored) -> Iterator[Before]:
