@@ -93,6 +93,10 @@ def changed(**changes: Any) -> Settings:
     return Settings(**{**(vars(_chosen) if _chosen else _from_environment()), **changes})
 
 
+def fuses() -> bool:
+    return current().fuse_epilogues and os.environ.get("CATLASS_EPILOGUE_FUSION") != "0"
+
+
 def is_batch_invariant() -> bool:
     """vLLM's variable takes any integer. It is read each time, as vllm-ascend may set it late."""
     is_set = os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lstrip("+-0").isdigit()

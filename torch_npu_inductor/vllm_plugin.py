@@ -11,7 +11,7 @@ def register() -> None:
     """In eager mode, tunes ahead of requests, and fuses the decoder layers that vLLM builds."""
     chosen = settings.current()
     eager.tunes_smaller_buckets = chosen.eager
-    if chosen.eager and chosen.fuse_epilogues:
+    if chosen.eager and settings.fuses():
         from vllm import envs
 
         # These are in the key of vLLM's compile cache, and a layer's class is not.

@@ -86,7 +86,7 @@ def load(dtype: torch.dtype) -> LoadedKernel:
 def launch(kernel: LoadedKernel, step: Step, returns_k: bool) -> list[Tensor]:
     keys, slots, norm = step.key_cache, step.slots.contiguous(), step.norm
     q, k, v = (x if x[0].is_contiguous() else x.contiguous() for x in (step.q, step.k, step.v))
-    cos, sin, *others = (x if x is None else x.contiguous() for x in step[5:10])  # type: ignore[attr-defined]
+    cos, sin, *others = (x if x is None else x.contiguous() for x in step[5:10])
     outputs = [x.new_empty(x.shape) for x in (q, k)[: 1 + returns_k]]
     (tokens, q_heads, width), kv_heads = q.shape, k.shape[1]
     layout = _LAYOUT.pack(
@@ -148,10 +148,9 @@ def fault_of(kernel: LoadedKernel, dtype: torch.dtype, device: torch.device) -> 
 
     given = *sample(2, 2, 4, 2, 128), sample(4, 3, 128), *sample(2, 4, 2, 128), sample(2, 128)
     slots, norm = listed(7, -1, 0, 2).int(), Norm(1e-2, True)
-    for step in (
-        Step(*given, None, sample(128), sample(128), listed(1, 0, 0, 1), slots, norm),  # type: ignore[call-arg,misc]
-        Step(*given, sample(2, 128), None, None, None, listed(1)[0], norm, 2),  # type: ignore[call-arg,misc]
-    ):
+    paged = None, sample(128), sample(128), listed(1, 0, 0, 1), slots, norm, 0
+    static = sample(2, 128), None, None, None, listed(1)[0], norm, 2
+    for step in Step._make((*given, *paged)), Step._make((*given, *static)):
         moved = Step._make(x.to(device) if isinstance(x, Tensor) else x for x in step)
         got = *launch(kernel, moved, True), moved.key_cache, moved.value_cache
         expected = *in_torch(step), step.key_cache, step.value_cache

@@ -3,11 +3,13 @@
 Modules, parameters and their names stay as they are, so weights load and update as before.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -24,6 +26,7 @@ from vllm_ascend.utils import enable_sp
 from torch_npu_inductor import settings
 from torch_npu_inductor.decoding import rotary, vllm_forms
 from torch_npu_inductor.decoding.operators import rotary_cache
+from torch_npu_inductor.device import DeviceManager
 
 ours = torch.ops.npu_inductor
 _BY_TABLE = CustomOp, AscendRotaryEmbedding, AscendYaRNRotaryEmbedding
@@ -145,13 +148,36 @@ class _RotatingImpl(AscendAttentionBackendImpl):
         elif positions is not None:
             pairs = zip(owner.rotated(positions, query, key), (query, key), strict=True)
             query, key = (new.view(old.shape) for new, old in pairs)
-        return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **more)
+        is_captured = DeviceManager(query.device).is_capturing()
+        with _NoCopyOntoItself() if is_captured else contextlib.nullcontext():
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, **more
+            )
 
     def reshape_and_cache(self: Any, query: Tensor, key: Tensor, value: Tensor, *more: Any) -> Any:
         if not self.has_written:
             return super().reshape_and_cache(query, key, value, *more)
         notify_kv_cache_written()
         return query, key, value, more[-1]
+
+
+class _NoCopyOntoItself(TorchFunctionMode):
+    """In a graph, attention writes straight to its output. vllm-ascend still copies it there."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (
+            function is Tensor.__setitem__
+            and isinstance(args[1], slice)
+            and torch.is_tensor(args[2])
+        ):
+            target, source = (
+                (x.data_ptr(), x.dtype, x.shape, x.stride()) for x in (args[0][args[1]], args[2])
+            )
+            if target == source:
+                return None
+        return function(*args, **kwargs or {})
 
 
 class _Mlp(torch.nn.Module):
@@ -182,7 +208,7 @@ def _after_norm(
 
 
 def _derive(given: Any, mixin: type) -> None:
-    given.__class__ = _subclass(mixin, type(given))
+    given.__class__ = _subclass(mixin, given.__class__)
 
 
 @functools.cache

@@ -114,13 +114,13 @@ def _layer(x: Argument, weights: Sequence[tuple[Any, ...]], **more: Any) -> Laye
         fits = values.dim() == rank and values.shape[-2] == rows.shape[-1]
         _require(fits, f"x is {shown}, so a weight needs {rank} axes and a k of {rows.shape[-1]}")
         widths.append(n := values.shape[-1])
-        pairs = (rows.shape[-1] + 63) // 64, n, 2
+        pairs = [(rows.shape[-1] + 63) // 64, n, 2]
         for name, given, shape in (
-            ("bias", bias, (n,)),
-            ("scale", scale, pairs if layer.is_mx else (n,)),
+            ("bias", bias, [n]),
+            ("scale", scale, pairs if layer.is_mx else [n]),
         ):
-            is_right = not given or given.tensor.shape == shape
-            _require(is_right, f"a {name} needs the shape {shape} of its weight")
+            is_right = not given or [*given.tensor.shape] == shape
+            _require(is_right, f"a {name} needs the shape {tuple(shape)} of its weight")
         is_narrow = values.dtype == torch.int8 or layer.is_mx
         _require(
             is_narrow or not scale,
@@ -131,19 +131,17 @@ def _layer(x: Argument, weights: Sequence[tuple[Any, ...]], **more: Any) -> Laye
         are_even = widths[0] % 2 == 0 if len(widths) == 1 else widths[0] == widths[1]
         _require(are_even, f"the weights have {widths} columns. Give the gate as many as the up")
     if layer.residual:
-        added, shape = layer.residual.tensor, (*rows.shape[:-1], widths[0])
-        is_alike = (added.shape, added.dtype) == (shape, rows.dtype)
-        _require(is_alike, f"residual is {_shown(added)}. Give it the result's {shape}")
+        _require_like_x("residual", layer.residual, rows, (*rows.shape[:-1], widths[0]))
     if layer.norm:
-        norm_weight, _, residual = layer.norm
-        for name, given, shape in (
-            ("norm_weight", norm_weight, rows.shape[-1:]),
-            ("residual", residual, rows.shape),
-        ):
-            if given and (given.tensor.shape, given.tensor.dtype) != (shape, rows.dtype):
-                wanted = f"x's dtype, and the shape {tuple(shape)}"
-                _require(False, f"{name} is {_shown(given.tensor)}. Give it {wanted}")
+        _require_like_x("norm_weight", layer.norm.weight, rows, rows.shape[-1:])
+        _require_like_x("residual", layer.norm.residual, rows, rows.shape)
     return layer
+
+
+def _require_like_x(name: str, given: Argument | None, x: Tensor, shape: tuple[int, ...]) -> None:
+    if given and (given.tensor.shape, given.tensor.dtype) != (shape, x.dtype):
+        wanted = f"x's dtype, and the shape {tuple(shape)}"
+        _require(False, f"{name} is {_shown(given.tensor)}. Give it {wanted}")
 
 
 def _transposed(weight: Argument) -> Argument:
@@ -272,16 +270,24 @@ _NORMED = (
 )
 
 
-def _normed(activation: str | None, x: Argument, *given: Any) -> Layer:
+def _normed(
+    activation: str | None,
+    x: Argument,
+    residual: Argument | None,
+    norm_weight: Argument,
+    epsilon: float,
+    weight: Argument,
+    scale: Argument | None = None,
+    bias: Argument | None = None,
+) -> Layer:
     from torch_npu_inductor.eager.layers import RmsNorm
 
-    residual, norm_weight, epsilon, weight, scale, bias = (*given, None, None)[:6]
     weights = [(weight if scale else _transposed(weight), bias, scale)]
     return _layer(x, weights, activation=activation, norm=RmsNorm(norm_weight, epsilon, residual))
 
 
 def _norm_first(layer: Layer, *given: Any) -> list[Tensor]:
-    (x, *sums), (weight, scale, bias) = layer.normalised(), (*given[4:], None, None)[:3]
+    (x, *sums), weight, (scale, bias) = layer.normalised(), given[4], (*given[5:], None, None)[:2]
     if scale is not None:
         return [
             (w8a8_swiglu_linear if layer.activation else w8a8_linear)(x, weight, scale, bias),

@@ -90,10 +90,7 @@ def way_in(graph: torch.fx.Graph) -> WayIn:
 
 
 def fuses_epilogues() -> bool:
-    switched_off = os.environ.get("CATLASS_EPILOGUE_FUSION") == "0"
-    return (
-        settings.current().fuse_epilogues and not switched_off and "CATLASS" in switches.backends()
-    )
+    return settings.fuses() and "CATLASS" in switches.backends()
 
 
 def tuning_settings() -> settings.Settings:

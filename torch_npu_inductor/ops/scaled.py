@@ -125,7 +125,7 @@ class _EncodedScale(Fenced):
     def fill(self, generator: torch.Generator) -> None:
         self.poison()
         values = torch.empty_like(self.tensor, dtype=torch.float32)
-        bits = values.uniform_(-self._scale, self._scale, generator=generator).view(torch.int32)
+        bits = values.uniform_(-self.scale, self.scale, generator=generator).view(torch.int32)
         self.tensor.copy_(bits.cpu().long() & _SCALE_BITS | _SCALE_FLAG)
 
 
