@@ -1,7 +1,8 @@
 """Loaded as Python starts in the environment of `make vllm`, so in each of vLLM's processes.
 
 It guards the host, and stands in for three packages that vllm-ascend imports for every model, that
-no text model calls, and that cannot be installed beside the simulator.
+no text model calls, and that cannot be installed beside the simulator. It also has the simulator
+define a few of the operators of vllm-ascend's own extension.
 """
 
 import os
@@ -38,6 +39,13 @@ def stand_in_for_packages() -> None:
     stand_in("acl.rt", memcpy=None)
 
 
+def define_operators() -> None:
+    from torch_npu_inductor.simulator.aten.npu import vllm_ascend_operators
+
+    vllm_ascend_operators.define()
+
+
 os.environ["NPU_INDUCTOR_SIMULATOR"] = "on"
 vllm_host_guards.install()
 after_import("vllm_ascend", stand_in_for_packages)
+after_import("vllm_ascend", lambda: after_import("torch_npu", define_operators))

@@ -21,6 +21,16 @@ def _drop_check(module_name: str) -> None:
     vars(sys.modules[module_name])["_cann_package_check"] = bool
 
 
+def name_communicators() -> None:
+    """torch_npu starts HCCL to learn a group's name, which only operators that communicate use."""
+    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+    def name(group: Any, *args: Any, **kwargs: Any) -> str:
+        return f"group_name_{group.options.group_id}"
+
+    ProcessGroupHCCL.get_hccl_comm_name = name
+
+
 def replace_atb(kernels: dict[str, Any], missing: Any) -> None:
     """Stands in for the library of ATB's operators. `missing(name)` runs for all but `kernels`."""
     import torch_npu

@@ -53,6 +53,7 @@ def after_torch_npu() -> None:
     control.apply_environment()
     registration.register_operators()
     atb_operators.install()
+    without_cann.name_communicators()
     triton_backend.install()
     profiler.replace_cann(Recorder())
     dispatcher.when_device_starts(_announce)

@@ -16,6 +16,7 @@ from torch_npu_inductor.simulator.runtime import NotSimulated
 ND, FRACTAL_NZ = 2, 29
 _PLAIN_FORMATS = (0, 1, ND, 30)  # NCHW, NHWC, ND and NCDHW only name an ordinary layout.
 _FRACTAL_ROWS = 16
+_NAMES_OF_E4M3 = (24,), (292,)  # c10's number, and CANN's with torch_npu's offset.
 
 
 @dataclass(slots=True)
@@ -99,7 +100,9 @@ def _check_cast(tensor: Tensor) -> None:
 
 def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
     """The kernel of `npu::_npu_format_cast`."""
-    if dtypes or acl_format not in (*_PLAIN_FORMATS, FRACTAL_NZ):
+    # A custom dtype sets a fractal's width. float8's is that of any byte.
+    is_own = tensor.dtype == torch.float8_e4m3fn and dtypes[:1] in _NAMES_OF_E4M3 and _is_950()
+    if any(each is not None for each in dtypes[is_own:]) or acl_format not in (*_PLAIN_FORMATS, FRACTAL_NZ):
         raise NotSimulated(
             f"Casting to format {acl_format}, or with a custom dtype, is not simulated. "
             "Use ND or FRACTAL_NZ, or run this on a card."

@@ -15,7 +15,9 @@ from torch_npu_inductor.simulator import tasks
 from torch_npu_inductor.simulator.aten import collectives, matmul_operators, special_operators
 from torch_npu_inductor.simulator.aten.npu import (
     attention,
+    gated_experts,
     grouped_operators,
+    mla_operators,
     mx_operators,
     norm_operators,
     paged_attention,
@@ -34,8 +36,10 @@ _NAMESPACES = ("aten", "npu", "c10d")
 _SPECIAL = (
     attention,
     collectives,
+    gated_experts,
     grouped_operators,
     matmul_operators,
+    mla_operators,
     norm_operators,
     paged_attention,
     quant_operators,

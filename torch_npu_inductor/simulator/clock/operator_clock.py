@@ -46,6 +46,13 @@ def matmul_ns(
     return _matmul_ns(matmul, _missed_bytes(device, through_l2))
 
 
+def followed_ns(first: TaskTime, job: vector_model.Job, kind: str) -> TaskTime:
+    """A task whose vector cores then do `job`, on what it has left in the L2."""
+    alone = _vector_ns(job, kind, 0)
+    time_ns = first + alone - launch_on(runtime.chip()).time_ns(0, alone.vector_cores)
+    return TaskTime(time_ns, first.cube_cores, first.vector_cores)
+
+
 def attention_ns(device: int, ranges: Ranges, work: attention_model.Attention) -> TaskTime:
     chip = runtime.chip()
     hbm_ns = matmul_model.coefficients(chip).misses_ns(_missed_bytes(device, ranges), chip)

@@ -9,6 +9,7 @@ from torch_npu_inductor.simulator.clock import vector_model, vector_work
 # These give whole rows to each core.
 _BY_ROWS = {
     "npu_rms_norm": "rms_norm",
+    "npu_gemma_rms_norm": "rms_norm",
     "npu_add_rms_norm": "add_rms_norm",
     "npu_swiglu": "swiglu",
     "npu_dynamic_quant": "dynamic_quant",

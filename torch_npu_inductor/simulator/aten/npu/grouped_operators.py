@@ -30,7 +30,7 @@ from torch_npu_inductor.simulator.clock.operator_clock import Ranges
 from torch_npu_inductor.simulator.operands import Operand
 
 _ALONG_M, _ALONG_K = 0, 2
-_MOST_GROUPS = 1024
+MOST_GROUPS = 1024
 # By the dtypes of the inputs and of the output: those of bias and of scale.
 _ON_ATLAS: dict[tuple[torch.dtype, torch.dtype], tuple[tuple[Any, ...], tuple[Any, ...]]] = {
     (float16, float16): ((float16,), (None,)),
@@ -77,7 +77,7 @@ def _grouped_matmul(call: VendorCall) -> list[Tensor]:
         spans = spans_of(group_list.on_host().tolist(), counted, k if along_k else m)
         if not run.timing_only:
             _multiply(target.on_host(), _Operands(*on_host(kept)), spans)
-        ranges, weights = _ranges(kept, target, spans)
+        ranges, weights = touched(kept.x, kept.weight, target, spans)
         busy = sum(span.stop > span.start for span in spans)
         if not (busy and m and n and k):
             return operator_clock.streaming_ns(run.device, [*ranges, *weights])
@@ -113,7 +113,7 @@ def _checked_operands(call: VendorCall) -> _Operands:
     listed = group_list is not None and group_list.dtype == int64 and group_list.dim() == 1
     call.require(listed, "group_list must be an int64 tensor with one axis")
     groups = len(group_list)
-    call.require(0 < groups <= _MOST_GROUPS, f"there must be 1 to {_MOST_GROUPS} groups")
+    call.require(0 < groups <= MOST_GROUPS, f"there must be 1 to {MOST_GROUPS} groups")
     call.require(x.dim() == 2, "x must have two axes")
     if call["group_type"] == _ALONG_K:
         call.require(weight.dim() == 2, "with groups along k, weight must have two axes")
@@ -186,7 +186,7 @@ def _part(tensor: Tensor | None, index: int | slice) -> Tensor | None:
     return None if tensor is None else tensor[index]
 
 
-def _ranges(kept: _Operands, out: Operand, spans: list[slice]) -> tuple[Ranges, Ranges]:
+def touched(x: Operand, weight: Operand, out: Operand, spans: list[slice]) -> tuple[Ranges, Ranges]:
     """The rows that the groups touch, and the weights: none of an empty group."""
 
     def part(operand: Operand, axis: int, span: slice) -> tuple[int, int]:
@@ -195,7 +195,7 @@ def _ranges(kept: _Operands, out: Operand, spans: list[slice]) -> tuple[Ranges, 
         return operand.address + skipped, dataclasses.replace(operand, shape=shape).bytes
 
     used = slice(0, spans[-1].stop)
-    if len(out.shape) == 3:
-        return [part(kept.x, 1, used), (out.address, out.bytes)], [part(kept.weight, 0, used)]
+    if (len(weight.shape), len(out.shape)) == (2, 3):
+        return [part(x, 1, used), (out.address, out.bytes)], [part(weight, 0, used)]
     busy = [slice(group, group + 1) for group, span in enumerate(spans) if span.stop > span.start]
-    return [part(kept.x, 0, used), part(out, 0, used)], [part(kept.weight, 0, one) for one in busy]
+    return [part(x, 0, used), part(out, 0, used)], [part(weight, 0, one) for one in busy]

@@ -16,7 +16,7 @@ from catlass_templates.tiling import ceil_div
 from torch_npu_inductor.simulator import runtime, tasks
 from torch_npu_inductor.simulator.aten.npu import grouped_operators, quant_operators
 from torch_npu_inductor.simulator.aten.npu.quant_operators import VendorCall, is_transposed, on_host
-from torch_npu_inductor.simulator.aten.operators import Arguments, snapshot
+from torch_npu_inductor.simulator.aten.operators import snapshot
 from torch_npu_inductor.simulator.clock import matmul_model, operator_clock
 from torch_npu_inductor.simulator.operands import Operand
 
@@ -52,19 +52,19 @@ def _by_dtype(for_fp8: Kernel, otherwise: Kernel, x: Any, *args: Any, **kwargs: 
 def _dense(call: VendorCall) -> Tensor:
     a, b, of_a, of_b, bias = (call[x] for x in ("x1", "x2", "pertoken_scale", "scale", "bias"))
     call.simulate_without("offset", "y_scale")
-    dtype = _check(call, a, b, of_a, of_b, "x1_dtype x2_dtype pertoken_scale_dtype scale_dtype")
+    check(call, a, b, of_a, of_b, "x1_dtype x2_dtype pertoken_scale_dtype scale_dtype")
     call.simulate_only(b.dim() == 2, "a batch of float8 matrices")
     call.require(list(call["group_sizes"] or [1, 1, 32]) == [1, 1, 32], "group_sizes is [1, 1, 32]")
     is_row = bias is None or (bias.dtype, bias.shape) == (float32, b.shape[1:])
     call.require(is_row, "the bias must be float32, of shape (n,)")
-    out = a.new_empty(len(a), b.shape[1], dtype=dtype)
+    out = a.new_empty(len(a), b.shape[1], dtype=_output_dtype(call))
     kept, target = snapshot((a, b, of_a, of_b, bias)), Operand.of(out)
     matmul = _timed(len(a), b.shape[1], a.shape[1], 1)
 
     def body(run: tasks.Run) -> Any:
         if not run.timing_only:
             *matrices, row = on_host(kept)
-            target.write(_product(*matrices) + (0 if row is None else row))
+            target.write(product(*matrices) + (0 if row is None else row))
         return operator_clock.matmul_ns(run.device, quant_operators.ranges_of(kept, target), matmul)
 
     tasks.launch(call.name, call.device, body, call=(snapshot(call.arguments), target))
@@ -81,12 +81,12 @@ def _grouped(call: VendorCall) -> list[Tensor]:
     call.require(not call["bias"], "MXFP8 groups take no bias")
     (a, b, of_a, of_b), group_list = (tensors[0] for tensors in lists), call["group_list"]
     names = "x_dtype weight_dtype per_token_scale_dtype scale_dtype"
-    dtype = _check(call, a, b, of_a, of_b, names)
+    check(call, a, b, of_a, of_b, names)
     listed = group_list is not None and group_list.dtype == int64 and b.dim() == 3
     call.require(
         listed and group_list.shape == b.shape[:1], "group_list is an int64 for each weight"
     )
-    out = a.new_empty(len(a), b.shape[2], dtype=dtype)
+    out = a.new_empty(len(a), b.shape[2], dtype=_output_dtype(call))
     kept, target, ends = snapshot((a, b, of_a, of_b)), Operand.of(out), snapshot(group_list)
     (m, k), n, counted = a.shape, b.shape[2], call["group_list_type"] == 1
 
@@ -95,8 +95,7 @@ def _grouped(call: VendorCall) -> list[Tensor]:
         busy = [(group, span) for group, span in enumerate(spans) if span.stop > span.start]
         for group, span in [] if run.timing_only else busy:
             x, weights, of_x, of_weights = on_host(kept)
-            product = _product(x[span], weights[group], of_x[span], of_weights[group])
-            target.on_host()[span] = product
+            target.on_host()[span] = product(x[span], weights[group], of_x[span], of_weights[group])
         ranges = quant_operators.ranges_of(kept[0], kept[2], target)
         busy_weights, busy_scales = (
             [(x.address + group * x.strides[0], min(x.strides[0], x.bytes)) for group, _ in busy]
@@ -115,10 +114,10 @@ def _timed(m: float, n: int, k: int, batch: int) -> matmul_model.Matmul:
     return matmul_model.Matmul(m, n, k, batch, 1, matmul_model.cube_slowdown(runtime.chip(), 1))
 
 
-def _check(
+def check(
     call: VendorCall, a: Tensor, b: Tensor, of_a: Tensor | None, of_b: Tensor | None, names: str
-) -> torch.dtype:
-    """Returns the output's dtype. `names` are the arguments that may retype the four tensors."""
+) -> None:
+    """`names` are the arguments that may retype the four tensors."""
     call.require(runtime.chip().arch == ASCEND_950, "only Ascend 950 multiplies float8")
     call.simulate_only(of_a is not None and of_b is not None, "float8 and fewer than two scales")
     assert of_a is not None and of_b is not None
@@ -141,12 +140,15 @@ def _check(
         swapped = scale.stride(-3) == 2 and scale.stride(-2) == 2 * shape[-3]
         alike = 1 in shape[-3:-1] or swapped == is_transposed(x)
         call.require(alike, "a scale must be transposed if, and only if, its matrix is")
+
+
+def _output_dtype(call: VendorCall) -> torch.dtype:
     dtype = call.dtype("output_dtype", torch.int8)
     call.require(dtype in (float16, bfloat16, float32), "output_dtype must be floating-point")
     return dtype
 
 
-def _product(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
     def scaled(lines: Tensor, pairs: Tensor) -> Tensor:
         scales = pairs.view(_E8M0).float().flatten(1).repeat_interleave(_BLOCK, 1)
         return lines.float() * scales[:, : lines.shape[1]]
@@ -154,28 +156,34 @@ def _product(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
     return scaled(a, of_a) @ scaled(b.T, of_b.transpose(0, 1)).T
 
 
+def float8_named(call: VendorCall, name: str) -> torch.dtype:
+    call.simulate_only(_DTYPES.get(call[name]) in _LARGEST_EXPONENT, f"a {name} other than float8")
+    return _DTYPES[call[name]]
+
+
+def quantised_blocks(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The values, and their scales as uint8."""
+    length = x.shape[-1]
+    pairs = ceil_div(length, _PAIR)
+    rows = torch.nn.functional.pad(x.float(), (0, pairs * _PAIR - length))
+    blocks = rows.unflatten(-1, (pairs, 2, _BLOCK))
+    largest, limit = blocks.abs().amax(-1), torch.finfo(dtype).max
+    codes = ((largest.view(torch.int32) >> 23) - _LARGEST_EXPONENT[dtype]).clamp(min=0)
+    codes = torch.where(largest.isfinite(), codes, 255).to(uint8)
+    values = (blocks / codes.view(_E8M0).float().unsqueeze(-1)).clamp(-limit, limit)
+    return values.flatten(-3)[..., :length].to(dtype), codes
+
+
 def _dynamic_mx_quant(call: VendorCall) -> tuple[Tensor, Tensor]:
-    x, dtype = call["input"], _DTYPES.get(call["dst_type"])
+    x = call["input"]
     call.require(runtime.chip().arch == ASCEND_950, "only Ascend 950 has it")
     call.require(x.dtype in (float16, bfloat16), "the input must be float16 or bfloat16")
-    call.simulate_only(dtype in _LARGEST_EXPONENT, "a dst_type other than float8")
+    dtype = float8_named(call, "dst_type")
     call.simulate_only(call["axis"] in (-1, x.dim() - 1), "an axis other than the last")
     call.simulate_only(call["block_size"] == _BLOCK, f"a block_size other than {_BLOCK}")
     call.simulate_without("scale_alg")
     call.require(call["round_mode"] == "rint", "float8 takes only the round_mode 'rint'")
-    assert dtype is not None
-    length = x.shape[-1]
-    pairs = ceil_div(length, _PAIR)
-
-    def quantise(given: Arguments) -> tuple[Tensor, Tensor]:
-        rows = torch.nn.functional.pad(given["input"].float(), (0, pairs * _PAIR - length))
-        blocks = rows.unflatten(-1, (pairs, 2, _BLOCK))
-        largest, limit = blocks.abs().amax(-1), torch.finfo(dtype).max
-        codes = ((largest.view(torch.int32) >> 23) - _LARGEST_EXPONENT[dtype]).clamp(min=0)
-        codes = torch.where(largest.isfinite(), codes, 255).to(uint8)
-        values = (blocks / codes.view(_E8M0).float().unsqueeze(-1)).clamp(-limit, limit)
-        return values.flatten(-3)[..., :length].to(dtype), codes
-
+    pairs = ceil_div(x.shape[-1], _PAIR)
     outputs = x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:-1], pairs, 2, dtype=uint8)
-    call.stream(quantise, *outputs)
+    call.stream(lambda given: quantised_blocks(given["input"], dtype), *outputs)
     return outputs

@@ -37,6 +37,13 @@ def _rms_norm(call: VendorCall) -> tuple[Tensor, Tensor]:
     return outputs
 
 
+def gemma_rms_norm(call: VendorCall) -> tuple[Tensor, Tensor]:
+    """vllm-ascend's. It scales by one more than gamma."""
+    outputs = _norm_outputs(call, _checked(call, "x"))
+    call.stream(lambda on: normalise(on["x"], on["gamma"].float() + 1, on["epsilon"]), *outputs)
+    return outputs
+
+
 def _add_rms_norm(call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
     x1, x2 = _checked(call, "x1"), call["x2"]
     call.require((x1.shape, x1.dtype) == (x2.shape, x2.dtype), "x2 must have x1's shape and dtype")
@@ -56,7 +63,11 @@ def _norm_outputs(call: VendorCall, x: Tensor) -> tuple[Tensor, Tensor]:
     matches = 0 < gamma.dim() <= x.dim() and gamma.shape == x.shape[kept_axes:]
     call.require(matches, "gamma's shape must be that of the input's last axes")
     call.require(gamma.dtype == x.dtype, "gamma must have the input's dtype")
-    rstd_shape = *x.shape[:kept_axes], *[1] * gamma.dim()
+    return empty_outputs(x, gamma)
+
+
+def empty_outputs(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+    rstd_shape = *x.shape[: -gamma.dim()], *[1] * gamma.dim()
     return x.new_empty(x.shape), x.new_empty(rstd_shape, dtype=float32)
 
 

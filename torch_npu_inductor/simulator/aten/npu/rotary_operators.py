@@ -33,7 +33,7 @@ def _turned(x: Tensor, mode: str) -> Tensor:
     return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     return x.float() * cos.float() + _turned(x.float(), mode) * sin.float()
 
 
@@ -59,7 +59,7 @@ def _rotary_mul(call: VendorCall) -> Tensor:
     call.simulate_without("rotate")
     _check_rotary_mul(call)
     out = call["input"].new_empty(call["input"].shape)
-    call.stream(lambda on: _rotated(on["input"], on["r1"], on["r2"], on["rotary_mode"]), out)
+    call.stream(lambda on: rotated(on["input"], on["r1"], on["r2"], on["rotary_mode"]), out)
     return out
 
 
@@ -104,7 +104,7 @@ def _apply_in_place(call: VendorCall) -> tuple[Tensor, Tensor]:
     )
     call.require(cos.shape == sin.shape in shapes, f"cos and sin must have the shape {one_head}")
     call.stream(
-        lambda on: [_rotated(on[name], on["cos"], on["sin"], mode) for name in ("query", "key")],
+        lambda on: [rotated(on[name], on["cos"], on["sin"], mode) for name in ("query", "key")],
         query,
         key,
     )
