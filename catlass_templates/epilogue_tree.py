@@ -73,6 +73,7 @@ class Node:
 
 PRODUCT = Node("product")
 HALVES = Node("half", value=0), Node("half", value=1)
+SWIGLU = Node("mul", (Node("silu", HALVES[:1]), HALVES[1]))
 
 
 def product(number: int) -> Node:

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from catlass_templates.epilogue_tree import SWIGLU, Node
+from catlass_templates.graph.fusion import Fusion, Store
+from catlass_templates.graph.operations import QUANTISE
 from catlass_templates.problem import DType, Extra, Problem, Role, Strides
 from catlass_templates.tiling import MX_PAIR_DEPTH, ceil_div
 
@@ -48,3 +51,15 @@ def mx_problem(
         of_b = of_b._replace(batch=pairs * n)
     extras = *extras, Extra(DType.UINT8, of_b, Role.SCALE), of_a
     return replace(problem, extras=extras, out_dtype=DType.BFLOAT16)
+
+
+def gated_experts(matmul: Problem) -> Fusion:
+    """SwiGLU of an 8-bit grouped matmul's halves, in float32, quantised as its rows are."""
+    n, node = matmul.n // 2, Node(QUANTISE, (SWIGLU,), -1)
+    if matmul.dtype is DType.INT8:
+        dtype, scales = DType.INT8, Store(node, DType.FLOAT32, Strides(0, 1, 0))
+    else:
+        pairs = Strides(0, n // MX_PAIR_DEPTH, 0)
+        dtype, scales = DType.FLOAT8_E4M3FN, Store(node, DType.FLOAT8_E8M0FNU, pairs)
+    values = Store(SWIGLU, dtype, Strides(0, n, 1))
+    return Fusion((replace(matmul, out_dtype=DType.FLOAT32),), (values, scales))

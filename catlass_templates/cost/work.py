@@ -112,6 +112,11 @@ class _Counter:
         self.parts = _ceil(self.whole_k, self.depth)
         self.is_split = splits > 1
         self.steps = _ceil(self.depth, self.k)
+        self.still_loaded: Array = 0.0  # The share of a resident `a` that L1 has no room for.
+        if problem.grouped_along == "m":  # A core that carries takes a run of tiles too.
+            kept = fields[8] * len(fusion.products) / self.steps
+            self.still_loaded = carries * np.maximum(1 - kept, 0)
+            self.keeps_a, self.carried = fields[8] > 0, 0 * self.carried
         self.tiles = np.rint(self.batch * self.down * self.across * self.parts)
         self.matrices = np.minimum(fields[10], _ceil(self.tiles, self.cores))
 
@@ -234,7 +239,7 @@ class _Counter:
         if is_transposed(problem.b, problem.n):
             length, has_all_lines = depth, self.across == 1
         else:
-            length, has_all_lines = self.columns, depth == self.whole_k
+            length, has_all_lines = self.columns, depth >= self.fusion.matmuls[0].k
         return self.b_in_fractals & (has_all_lines | (length * self.size <= _PANEL_BYTES))
 
     def _load(
@@ -324,7 +329,8 @@ class _Counter:
 
         is_later = np.array([[0], [1], [1], [1]])
         reloading = np.array([tiles > 0, tiles > 0, tiles < 0, reloads > turns[1]])
-        a_share, b_share = reloading | ~self.keeps_a, reloading | ~self.keeps_b
+        a_share = np.maximum(reloading | ~self.keeps_a, self.still_loaded)
+        b_share = reloading | ~self.keeps_b
 
         # How many cores read a tile of the cut operand at once, and one of the swept operand.
         along_band = np.where(in_runs, first / (all_matrices * stacked), first / thickness)
@@ -350,7 +356,8 @@ class _Counter:
         missed_b = missed(cold_b, self.keeps_b) * own_b * b_tile * ~self.packs_b
         missed_b *= ~self._is_one_stretch()  # Only a strided read waits for each line.
         # The cores reload at different times, so L2 sees the mean.
-        kept = is_later * (1 - 1 / length) * (a_tile * self.keeps_a + b_tile * self.keeps_b)
+        kept = a_tile * self.keeps_a * (1 - self.still_loaded) + b_tile * self.keeps_b
+        kept = is_later * (1 - 1 / length) * kept
         # A wave's results leave while the next one is computed.
         stored = np.diff(np.maximum(_round_up(done, cores) - cores, 0), axis=0)
         ring = 2 * area * self.sum_size * self.uses_ring

@@ -13,17 +13,21 @@ from catlass_templates.epilogue_tree import (
 from catlass_templates.gemm.form import Form, Part
 from catlass_templates.gemm.steps import Program
 from catlass_templates.graph.fusion import Fusion, Store
-from catlass_templates.graph.operations import SOFTMAX
+from catlass_templates.graph.operations import QUANTISE, SOFTMAX
 from catlass_templates.operands import adds_bias, is_transposed, needs_epilogue
 from catlass_templates.problem import Problem, Role
-from catlass_templates.tiling import Tiling, tile_step
+from catlass_templates.tiling import MX_PAIR_DEPTH, Tiling, tile_step
+from catlass_templates.usual_problems import gated_experts
 
 _INTEGERS = DType.INT32, DType.INT64
+_LONGEST_REQUANTISED = 10240
 
 
 def epilogue(form: Form, tiling: Tiling) -> Part:
     if form.reduces and (tiling.n > 256 or tiling.splits > 8 or tiling.matrices > 1):
         return Part("", refusal="a reduction takes one tile up to 256 wide, in up to 8 splits")
+    if form.fusion.requantises and (tiling.n > 256 or tiling.n % _quantised_step(form)):
+        return Part("", refusal="a quantised output takes tiles of whole blocks, up to 256 wide")
     return _epilogue(form, tiling.splits > 1, tiling.stream, tiling.on_cube)
 
 
@@ -46,6 +50,7 @@ def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
     name = "Direct<Operands" if form.is_direct and streams else f"Steps<Operands, {sums.cpp_name}"
     headers = "steps/driver.h", *["steps/dequantise.h"] * form.is_int8
     headers += ("steps/reductions.h",) * form.reduces
+    headers += ("steps/requantise.h",) * form.fusion.requantises
     headers += ("steps/softmax.h",) * (SOFTMAX[0] in form.fusion.operations)
     if form.reduces and not program.has_room_to_reduce:
         return Part("", refusal="UB has too little room for this epilogue and a reduction")
@@ -54,12 +59,28 @@ def _epilogue(form: Form, splits: bool, streams: bool, on_cube: bool) -> Part:
 
 def why_not_epilogue(form: Form) -> str | None:
     """Why no tiling helps, or None."""
-    why_not_rows = _why_not_int8 if form.is_int8 else functools.partial(_why_not_floats, form)
+    why_not_rows = functools.partial(_why_not_int8 if form.is_int8 else _why_not_floats, form)
     if reason := next(filter(None, map(why_not_rows, form.fusion.matmuls)), None):
         return reason
     if form.first.product_dtype is DType.INT32:
         return "an int32 output takes no fusion" if form.fusion != Fusion.of(form.first) else None
+    if form.fusion.requantises:
+        return _why_not_requantised(form)
     return None if form.is_side_by_side else _why_not_tree(form.fusion)
+
+
+def _quantised_step(form: Form) -> int:
+    return MX_PAIR_DEPTH if form.is_mx else tile_step(1)
+
+
+def _why_not_requantised(form: Form) -> str | None:
+    first, (width,) = form.first, form.fusion.widths
+    is_gated = (form.is_int8 or form.is_mx) and form.fusion == gated_experts(first)
+    if not (is_gated and first.grouped_along == "m"):
+        return "only SwiGLU of 8-bit experts is quantised again"
+    if width % (step := _quantised_step(form)) or width > _LONGEST_REQUANTISED:
+        return f"a quantised output's width must be a multiple of {step}, up to 10,240"
+    return None
 
 
 def _why_not_floats(form: Form, matmul: Problem) -> str | None:
@@ -77,7 +98,7 @@ def _why_not_floats(form: Form, matmul: Problem) -> str | None:
     return "the bias's dtype is not that of the operands" if is_other else None
 
 
-def _why_not_int8(matmul: Problem) -> str | None:
+def _why_not_int8(form: Form, matmul: Problem) -> str | None:
     scale, tokens = matmul.extra(Role.SCALE), matmul.extra(Role.TOKEN_SCALE)
     if matmul.alpha != 1 or matmul.beta != 1:
         return "kernels for int8 take no alpha or beta"
@@ -90,7 +111,8 @@ def _why_not_int8(matmul: Problem) -> str | None:
         columns = 0 if is_transposed(matmul.b, matmul.n) else matmul.n
         is_padded = scale and (rows % tile_step(1) or columns % tile_step(1))
         return "an int32 output needs whole fractals of 32 by 32" if is_padded else None
-    if not scale or matmul.out_dtype not in (DType.FLOAT16, DType.BFLOAT16):
+    products = (DType.FLOAT32,) if form.fusion.requantises else (DType.FLOAT16, DType.BFLOAT16)
+    if not scale or matmul.out_dtype not in products:
         return "an int8 product needs a scale, and a float16, bfloat16 or int32 output"
     if scale.strides.column > 1 or (tokens and matmul.m > 1 and tokens.strides.row != 1):
         return "a scale is not contiguous"
@@ -144,6 +166,8 @@ def _why_not_store(fusion: Fusion, store: Store) -> str | None:
             return "the epilogue reduces a constant"
         if axis == -1 and first.m > 1 and store.strides.row != 1:
             return "a reduction's output is not contiguous"
+    if store.node.op == QUANTISE:
+        return "the scales of a quantised output are the last output"
     if store.node.op in SOFTMAX:
         found = [(x.node, x.dtype) for x in fusion.stores[-len(SOFTMAX) :]]
         wanted = [(Node(op, store.node.args, -1), DType.FLOAT32) for op in SOFTMAX]

@@ -56,8 +56,8 @@ def with_bypass(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[
     """
     matrices, rows = problem.batch if problem.b.batch else 1, problem.m
     if problem.grouped_along == "m":
-        sizes = [size for size in typical_group_sizes(problem.m, problem.batch) if size]
-        matrices, rows = len(sizes), min(sizes, default=0)
+        # The next token picks other experts, so all of them would have to fit the L2.
+        rows = min(filter(None, typical_group_sizes(problem.m, problem.batch)), default=0)
     is_read_once = rows <= config.m and (bool(problem.b.batch) or problem.batch == 1)
     size = matrices * problem.n * problem.k * problem.dtype.itemsize
     bypasses = (
@@ -71,11 +71,13 @@ def with_bypass(config: MatmulConfig, problem: Problem, chip: Chip) -> Iterator[
 
 def fewer_cores(problem: Problem, chip: Chip) -> list[int]:
     """With few rows, this many cores may already take all that HBM gives. They start sooner."""
-    if problem.m > _MOST_DECODED_ROWS or problem.grouped_along:
+    if problem.m > _MOST_DECODED_ROWS or problem.grouped_along == "k":
         return []
     enough = chip.hbm_gb_s * 1000 / chip.mhz / _CORE_BYTES_A_CYCLE
     shares = (0.7, 1, 1.3) if problem.b_format is Format.FRACTAL_NZ else (1.05, 1.3)
     counts = {math.ceil(enough * share) for share in shares}
+    if problem.grouped_along:  # Then each core can take as many tiles of every group.
+        counts |= {1 << min(counts).bit_length() - 1}
     return sorted(cores for cores in counts if cores < chip.cube_cores)
 
 

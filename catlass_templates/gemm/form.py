@@ -40,7 +40,7 @@ class Form:
         # Whether the vector cores must apply alpha, beta and the bias.
         self.is_scaled = needs_epilogue(first) or (adds_bias(first) and bool(first.bias_dtype))
         self.is_scaled &= self.is_one_float_product and not first.grouped_along
-        self.reduces = any(store.node.axis for store in fusion.stores)
+        self.reduces = any(store.node.axis for store in fusion.stores) and not fusion.requantises
         self._extras = {slot: x for slot, x in fusion.slots.items() if slot not in _FIRST_FOUR}
         self.refusal = self._why_not()
 
@@ -93,6 +93,8 @@ class Form:
             words += [dtype.cpp_name, *(f"Extent::k{x}" for x in [self._extent(role, number)] if x)]
         elif self.is_mx and role in (Role.SCALE, Role.TOKEN_SCALE):
             words.append("ScalePair")
+        if role is Role.OUTPUT and dtype is DType.FLOAT8_E8M0FNU:
+            words[2:] = "ScalePair", "Extent::kPerPair"
         return f"Is<{', '.join(words)}>"
 
     def _extent(self, role: Role, number: int) -> str | None:

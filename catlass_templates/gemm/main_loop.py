@@ -95,8 +95,8 @@ def _why_not_mx(form: Form, tiling: Tiling, chip: Chip) -> str | None:
         return "a is transposed"
     for matmul in form.fusion.matmuls:
         scales = matmul.extra(Role.SCALE), matmul.extra(Role.TOKEN_SCALE)
-        if matmul.b_format is not Format.ND:
-            return "the MXFP8 kernels take no FRACTAL_NZ"
+        if matmul.b_format is not Format.ND and not first.grouped_along:
+            return "the MXFP8 kernels take FRACTAL_NZ only for experts"
         if matmul.n // (1 + form.is_merged) % 32 and not is_transposed(matmul.b, matmul.n):
             return "b is not transposed, and n is not a multiple of 32"
         if any(x is None or min(x.strides.row, x.strides.column) != 1 for x in scales):

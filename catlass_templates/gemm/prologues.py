@@ -59,8 +59,10 @@ def _why_not_quantised(form: Form) -> str | None:
     assert rows is not None
     if rows.dtype not in (DType.FLOAT16, DType.BFLOAT16) or not form.fusion.quantises:
         return "only float16 and bfloat16 are quantised, and only to 8 bits"
-    if first.batch > 1 or first.product_dtype is DType.INT32:
-        return "quantising takes no batch, groups or int32 output"
+    if first.grouped_along and (form.is_mx or rows.norm):
+        return "groups are quantised only to int8, and with no norm"
+    if (first.batch > 1 and not first.grouped_along) or first.product_dtype is DType.INT32:
+        return "quantising takes no batch and no int32 output"
     if first.k > MOST_QUANTISED_K or (first.k > 1 and rows.strides.column != 1):
         return f"only contiguous rows of up to {MOST_QUANTISED_K} elements are quantised"
     return None

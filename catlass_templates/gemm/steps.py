@@ -6,7 +6,7 @@ from typing import cast
 from catlass_templates.dtypes import DType
 from catlass_templates.epilogue_tree import Node, walk
 from catlass_templates.graph.fusion import Fusion
-from catlass_templates.graph.operations import OPERATIONS, SOFTMAX
+from catlass_templates.graph.operations import OPERATIONS, QUANTISE, SOFTMAX
 from catlass_templates.graph.simplify import simplified
 from catlass_templates.template import MAX_PARAMETERS
 
@@ -76,10 +76,13 @@ class Program:
     def _store(self, number: int, place: int) -> None:
         store = self._fusion.stores[number]
         axis, head = store.node.axis, ("Operands", number, store.dtype.cpp_name, place)
-        if store.node.op in SOFTMAX[1:]:
+        if store.node.op in SOFTMAX[1:] or (self._fusion.requantises and not axis):
             return
         staged = self._staged(DType.FLOAT32 if axis else store.dtype)
-        if axis:
+        if store.node.op == QUANTISE:
+            name = "QuantiseRows" if store.dtype is DType.FLOAT32 else "QuantiseBlocks"
+            self._step(name, "Operands", place, staged)
+        elif axis:
             self._axes += [axis] * (len(SOFTMAX) if store.node.op in SOFTMAX else 1)
             counts = self._axes.count(-1), self._axes.count(-2)
             tail = OPERATIONS[store.node.op].cpp, *counts

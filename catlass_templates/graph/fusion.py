@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from catlass_templates.dtypes import FP8_DTYPES
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product, walk
+from catlass_templates.graph.operations import QUANTISE
 from catlass_templates.problem import DType, Problem, Role, Strides
+from catlass_templates.tiling import MX_PAIR_DEPTH
 
 T = TypeVar("T")
 _SHARED = Role.A, Role.TOKEN_SCALE, Role.GROUP_LIST
@@ -186,6 +188,11 @@ class Fusion:
         return len(self.matmuls) > 1 and [store.node for store in self.stores] == self.products
 
     @property
+    def requantises(self) -> bool:
+        """Whether its outputs are one value in 8 bits, and the scales of that."""
+        return self.stores[-1].node.op == QUANTISE
+
+    @property
     def widths(self) -> list[int]:
         """The columns of each value that has tiles of its own."""
         if self.is_side_by_side:
@@ -195,7 +202,9 @@ class Fusion:
     def shape_of(self, store: Store) -> tuple[int, int]:
         shape = [store.rows or self.matmuls[0].m]
         shape.append(self.widths[store.node.number if self.is_side_by_side else 0])
-        if store.node.axis:
+        if store.dtype is DType.FLOAT8_E8M0FNU:
+            shape[1] //= MX_PAIR_DEPTH
+        elif store.node.axis:
             shape[store.node.axis] = 1
         return shape[0], shape[1]
 

@@ -25,6 +25,8 @@ COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 SOFTMAX = "softmax_shift", "softmax_log_sum", "entropy"
 """One step gives all three for each row: its largest element, kept finite; the log-sum-exp of the
 elements less that; and the entropy of their softmax."""
+QUANTISE = "quantise"
+"""It gives the scales of the first output, which holds the same value in 8 bits."""
 
 
 OPERATIONS = {
@@ -58,4 +60,7 @@ OPERATIONS = {
     "amax": Operation(1, "Largest", 4, reduces=True),
     "logsumexp": Operation(1, "LogSumExp", 12, reduces=True),
     **{name: Operation(1, "Softmax", 6, reduces=True) for name in SOFTMAX},
+    QUANTISE: Operation(1, "Quantise", 10, reduces=True),
 }
+REDUCTIONS = "sum", "amax", "logsumexp"
+"""Those that stand alone."""

@@ -114,7 +114,7 @@ class Override {
     if (returns_list_) {
       stack.emplace_back(c10::List<at::Tensor>(at::TensorList(results)));
     } else {
-      stack.emplace_back(std::move(results[0]));
+      for (at::Tensor& result : results) stack.emplace_back(std::move(result));
     }
     return true;
   }

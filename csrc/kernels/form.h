@@ -26,6 +26,7 @@ enum class Extent {
   kWhole,      // One for one. An input may be broadcast.
   kPerRow,     // An output with one for each row.
   kPerColumn,  // An output with one for each column.
+  kPerPair,    // An output with a pair of MXFP8's scales for each 64 along a row.
   kScattered,  // An output in which an input says where each row goes.
   kPerBlock    // An input with one row for each of some equal blocks of rows.
 };
@@ -90,6 +91,7 @@ struct Form {
   static constexpr bool kIsMerged = kWeightsAre == Weights::kMerged;
   static constexpr bool kIsSideBySide = kWeightsAre == Weights::kSideBySide;
   static constexpr bool kQuantises = !std::is_same_v<A, B>;
+  static constexpr bool kRequantises = sizeof(Output) == 1;  // Output 1 then has its scales.
   static constexpr uint32_t kWeights = (1 + ... + (Extras::kRole == Role::kWeight));
   static constexpr uint32_t kInputs = (0 + ... + (Extras::kRole == Role::kInput));
   static constexpr uint32_t kOutputs = (1 + ... + (Extras::kRole == Role::kOutput));

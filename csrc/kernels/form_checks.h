@@ -3,8 +3,11 @@
 
 #include "kernels/form.h"
 #include "kernels/launch.h"
+#include "kernels/scheduler.h"
 
 namespace npu_inductor::gemm {
+
+constexpr uint32_t kLongestRequantisedRow = 10240;
 
 inline Operand Shaped(int64_t batches, int64_t rows, int64_t columns) {
   return {nullptr, DType::kAbsent, 0, 0, batches, rows, columns, rows * columns, columns, 1};
@@ -20,7 +23,7 @@ inline bool IsGapped(const Operand& row) { return row.columns > 1 && row.column_
 template <class F, bool kGroupsRows>
 class FormChecks : public KernelBase<typename F::Element> {
  public:
-  static constexpr bool kTakesFractals = !kIsMx<typename F::Element>;
+  static constexpr bool kTakesFractals = !kIsMx<typename F::Element> || kGroupsRows;
   static constexpr uint32_t kWeightExtras = kTakesFractals * F::template kBits<Role::kWeight>;
   static constexpr uint32_t kOutputExtras =
       F::template kBits<Role::kOutput> | F::template kBits<Role::kSum> | F::kMovesOut << kMovedOut;
@@ -72,6 +75,13 @@ class FormChecks : public KernelBase<typename F::Element> {
   }
 
   static const char* WhyNot(const Matmul& matmul) {
+    if constexpr (F::kRequantises) {
+      const int64_t step = F::kIsInt8 ? 32 : 64, width = Tiling::Of(matmul).n;
+      if (matmul.out.columns % step != 0 || matmul.out.columns > kLongestRequantisedRow) {
+        return "a quantised output's rows are not whole blocks, or are over 10240 long";
+      }
+      if (width % step != 0 || width > 256) return "a tile is not whole blocks, up to 256 wide";
+    }
     for (uint32_t index = 0; index < F::kOutputs; ++index) {
       const Operand& out = F::template Get<Role::kOutput>(matmul, index);
       if (F::ExtentOf(Role::kOutput, index) == Extent::kPerRow && out.rows > 1 &&
@@ -119,9 +129,10 @@ class FormChecks : public KernelBase<typename F::Element> {
     const int64_t rows = extent == Extent::kPerColumn   ? 1
                          : extent == Extent::kScattered ? out.rows
                                                         : whole.rows;
-    const int64_t columns = extent == Extent::kPerRow ? 1
-                            : F::kIsSideBySide        ? out.columns
-                                                      : whole.columns;
+    const int64_t columns = extent == Extent::kPerRow    ? 1
+                            : extent == Extent::kPerPair ? whole.columns / 64
+                            : F::kIsSideBySide           ? out.columns
+                                                         : whole.columns;
     // A launch with no product writes nothing.
     return HasShape(out, Shaped(whole.batches, rows, columns)) &&
            (F::kIsSideBySide ? columns > 0 : IsEmpty(out) == IsEmpty(whole));

@@ -14,16 +14,13 @@ from quant_grouped_cases import integers
 from catlass_templates import DType, MatmulConfig, Problem, Strides, candidates
 from catlass_templates.epilogue_tree import PRODUCT, Node
 from catlass_templates.graph.fusion import Fusion, Input, Store
-from catlass_templates.graph.operations import OPERATIONS, SOFTMAX
+from catlass_templates.graph.operations import REDUCTIONS
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.ops.reference import Reference
 
 HALF, FLOAT = DType.FLOAT16, DType.FLOAT32
 SMALL = MatmulConfig(32, 32, 32, 16)
 WIDE = MatmulConfig(128, 256, 16, 16)
-REDUCTIONS = [
-    name for name, operation in OPERATIONS.items() if operation.reduces and name not in SOFTMAX
-]
 sizes = st.integers(1, 40) | st.integers(1, 600)
 
 

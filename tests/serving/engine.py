@@ -37,6 +37,7 @@ class Generated:
     report: list
     binds_cpus: bool
     memory_share: float
+    met_in_requests: list  # The part of the report that start-up had not made.
 
 
 def generate(model, prompts, tuned, **options):
@@ -59,6 +60,7 @@ def _generate(model, prompts, tuned, options):
     llm = vllm.LLM(model, **options)
     greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=2)
     graph, before = torch.npu.NPUGraph, control.counters()
+    at_start = len(torch_npu_inductor.report())
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
         requests = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
     from vllm_ascend.ascend_config import get_ascend_config
@@ -73,4 +75,5 @@ def _generate(model, prompts, tuned, options):
         torch_npu_inductor.report(),
         get_ascend_config().enable_cpu_binding,
         llm.llm_engine.vllm_config.cache_config.resolved_gpu_memory_utilization,
+        torch_npu_inductor.report()[at_start:],
     )

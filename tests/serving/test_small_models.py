@@ -1,6 +1,7 @@
-"""Quantised weights and a mixture of experts, in bf16 and in graphs."""
+"""Quantised weights, mixtures of experts and other architectures, in bf16 and in graphs."""
 
 import pytest
+import torch
 from serving import tiny_models
 from serving.engine import GRAPHS, generate
 
@@ -10,8 +11,12 @@ TIE = 2**-4  # Two steps of bf16 between logits from 4 to 8, which these models'
 
 @pytest.mark.parametrize(
     ("save", "operator"),
-    [(tiny_models.w8a8, "npu_quant_matmul"), (tiny_models.experts, "npu_grouped_matmul")],
-    ids=["w8a8", "experts"],
+    [
+        (tiny_models.w8a8, "npu::npu_quant_matmul"),
+        (tiny_models.experts, "npu::npu_grouped_matmul"),
+        (tiny_models.w8a8_experts, "_C_ascend::grouped_matmul_swiglu_quant_weight_nz"),
+    ],
+    ids=["w8a8", "experts", "w8a8_experts"],
 )
 def test_tokens_are_the_same_up_to_ties(save, operator, tmp_path):
     save(tmp_path)
@@ -23,7 +28,22 @@ def test_tokens_are_the_same_up_to_ties(save, operator, tmp_path):
             if theirs != ours:
                 assert scores[theirs] - scores[ours] <= TIE
                 break
-    assert f"npu::{operator}" in stock.launched
+    assert operator in stock.launched
     assert [(each.op, each.reason) for each in tuned.report if each.backend != "catlass"] == []
-    assert not {f"npu::{operator}", "aten::matmul", "aten::mm"} & set(tuned.launched)
+    assert not {operator, "aten::matmul", "aten::mm"} & set(tuned.launched)
     assert tuned.cache_blocks >= 0.99 * stock.cache_blocks
+    assert tuned.met_in_requests == []
+
+
+@pytest.mark.parametrize("save", [tiny_models.deepseek, tiny_models.gemma])
+def test_other_architectures_pick_the_tokens_of_transformers(save, tmp_path):
+    model = save(tmp_path).float()
+    served = generate(tmp_path, PROMPTS, True, dtype="bfloat16", **GRAPHS)
+    for prompt, tokens in zip(PROMPTS, served.tokens, strict=True):
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        # Twice the usual tie, as the reference is in float32.
+        assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() <= 2 * TIE
+    assert [(each.op, each.reason) for each in served.report if each.backend != "catlass"] == []
+    assert not {"aten::matmul", "aten::mm", "aten::bmm"} & set(served.launched)
+    assert served.replays > 0
+    assert served.met_in_requests == []

@@ -1,4 +1,4 @@
-"""Small Qwen3 models with seeded weights, saved as vLLM loads them."""
+"""Small models with seeded weights, saved as vLLM loads them."""
 
 import safetensors.torch
 import torch
@@ -34,10 +34,32 @@ def experts(folder):
     )
 
 
-def w8a8(folder):
+def deepseek(folder):
+    """Latent attention, a dense layer, and then a mixture with a shared expert."""
+    sizes = {name: size for name, size in SIZES.items() if name != "head_dim"}
+    sizes |= {"num_key_value_heads": 4, "q_lora_rank": 128, "moe_intermediate_size": 128}
+    routing = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    routing |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_replace": 1}
+    return _saved(
+        transformers.DeepseekV3Config(**sizes | routing | {"initializer_range": 0.04}), folder
+    )
+
+
+def gemma(folder):
+    """One layer with a sliding window, and one without."""
+    kinds = ["sliding_attention", "full_attention"]
+    config = transformers.Gemma3TextConfig(**SIZES, layer_types=kinds, tie_word_embeddings=False)
+    return _saved(config, folder)
+
+
+def w8a8_experts(folder):
+    w8a8(folder, experts)
+
+
+def w8a8(folder, save=dense):
     """int8 weights with a scale for each channel, and activations quantised for each token."""
-    model = dense(folder)
-    weights = model.state_dict()
+    model = save(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         scale = weights[f"{name}_scale"] = weights[name].abs().amax(1, keepdim=True) / 127
         weights[name] = (weights[name].float() / scale).round().clamp(-127, 127).to(torch.int8)
@@ -51,7 +73,7 @@ def w8a8(folder):
     model.config.quantization_config = {
         "quant_method": "compressed-tensors",
         "format": "int-quantized",
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
         "config_groups": {"group_0": scheme},
     }
     model.config.save_pretrained(folder)

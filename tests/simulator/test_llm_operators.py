@@ -6,8 +6,10 @@ import torch.nn.functional as F
 import torch_npu
 import transformers
 from compiling import launches, seeded
+from quant_grouped_cases import in_fractals, integers
 from torch import bfloat16, float16, float32, int8, int32
 
+from torch_npu_inductor.simulator.aten.npu import vllm_ascend_operators
 from torch_npu_inductor.simulator.aten.npu.quant_operators import Forbidden
 from torch_npu_inductor.simulator.runtime import NotSimulated
 
@@ -107,6 +109,25 @@ def test_add_rms_norm_dynamic_quant():
     assert_quantised(y2, scale2, normal * smooth)
 
 
+def test_vllm_ascends_own_operators():
+    vllm_ascend_operators.define()
+    theirs, x, gamma = torch.ops._C_ascend, seeded(3, 32), seeded(32, seed=1)
+    normal, _ = theirs.npu_gemma_rms_norm(x.npu(), gamma.npu())
+    assert_close(normal.cpu(), F.rms_norm(x.float(), (32,), gamma.float() + 1, 1e-6))
+
+    a, b = integers(5, 16), integers(2, 16, 64, seed=1)
+    of_b, of_a = seeded(2, 64, dtype=float32) / 100, seeded(5, dtype=float32, seed=2) / 10
+    sums = torch.cat((a[:2].int() @ b[0].int(), a[2:].int() @ b[1].int()))
+    gate, up = (sums * of_b[[0, 0, 1, 1, 1]] * of_a[:, None]).chunk(2, 1)
+    expected = F.silu(gate.clamp(max=3)) * up.clamp(-3, 3)
+    given = a.npu(), in_fractals(b.npu()), of_b.npu(), of_a.npu(), torch.tensor([2, 5]).npu()
+    values, scales, _ = theirs.grouped_matmul_swiglu_quant_weight_nz(*given, swiglu_limit=3.0)
+    assert_quantised(values.cpu(), scales.cpu(), expected)
+    options = {"weight_scale": of_b[0].npu(), "activation_scale": of_a[:2].npu(), "clamp_limit": 3}
+    found = theirs.npu_dequant_swiglu_quant(sums[:2].npu(), quant_mode=1, swiglu_mode=1, **options)
+    assert_quantised(*(each.cpu() for each in found), expected[:2])
+
+
 def test_gating_by_softmax():
     x, finished = seeded(3, 8, dtype=float32), torch.tensor([False, True, False])
     weights, experts, rows = on_npu("npu_moe_gating_top_k_softmax", x, finished, 2)
@@ -174,6 +195,48 @@ def test_attention_over_packed_prompts():
     out, _ = on_npu("npu_fused_infer_attention_score", *parts, input_layout="TND", **ends, **CAUSAL)
     for rows in (slice(4), slice(4, 9)):
         assert_close(out[rows], causal_attention(*(part[rows] for part in parts)))
+
+
+def test_attention_within_a_band_with_ropes_and_its_log_sums():
+    query, key, value = seeded(3, 4, 192), seeded(7, 2, 192, seed=1), seeded(7, 2, 128, seed=2)
+    options = CAUSAL | {"sparse_mode": 4, "pre_tokens": 2, "next_tokens": 0, "input_layout": "TND"}
+    options |= {"actual_seq_lengths": [3], "actual_seq_lengths_kv": [7], "softmax_lse_flag": True}
+    options |= {"query_rope": query[..., 128:], "key_rope": key[..., 128:]}
+    parts = query[..., :128], key[..., :128], value
+    out, sums = on_npu("npu_fused_infer_attention_score", *parts, **options)
+    for row in range(3):
+        seen = slice(2 + row, 5 + row)
+        assert_close(out[row], causal_attention(query[row, None], key[seen], value[seen])[0])
+        scores = (key[seen].float().repeat_interleave(2, 1) * query[row]).sum(2) * 0.1
+        assert_close(sums[row, :, 0], scores.logsumexp(0))
+
+
+def test_latent_attention_reads_what_was_normalised_and_rotated_into_pages():
+    kv, gamma, angles = seeded(3, 1, 1, 576), seeded(512, seed=1), seeded(3, 1, 1, 32, seed=2)
+    cos, sin = (torch.cat([each] * 2, -1).npu() for each in (angles.cos(), angles.sin()))
+    ropes, latents = (torch.zeros(2, 16, 1, width, dtype=float16).npu() for width in (64, 512))
+    slots = torch.tensor([16, 17, -1])
+    given = kv, gamma, cos, sin, slots, ropes, latents
+    *_, rope, latent = on_npu(
+        "npu_kv_rmsnorm_rope_cache", *given, cache_mode="PA", is_output_kv=True
+    )
+    turned = rotated(kv[..., 512:], angles.float(), "interleave")
+    assert_close(rope, torch.cat((turned[..., ::2], turned[..., 1::2]), -1))
+    assert torch.equal(on_npu("npu_interleave_rope", kv[..., 512:].contiguous(), cos, sin), rope)
+    assert_close(latent, F.rms_norm(kv[..., :512].float(), (512,), gamma.float(), 1e-5))
+    assert latents.cpu().any(-1).flatten().nonzero().tolist() == [[16], [17]]
+
+    query, cache = seeded(1, 2, 1, 576, seed=3), latents.view(2, 1, 16, 512)
+    options = {"query_rope": query[..., 512:], "key_rope": ropes.view(2, 1, 16, 64)}
+    options |= {"block_table": torch.ones(1, 1, dtype=int32), "block_size": 16}
+    options |= {"num_query_heads": 2, "num_key_value_heads": 1, "softmax_scale": 0.1}
+    options |= {"input_layout": "BNSD_NBSD", "actual_seq_kvlen": [2]}
+    out, _ = on_npu("npu_fused_infer_attention_score_v2", query[..., :512], cache, cache, **options)
+    keys = torch.cat((latent, rope), -1)[:2, 0]
+    assert_close(out[:, 0, 0], causal_attention(query[:, :, 0], keys, latent[:2, 0])[0])
+    weight = seeded(2, 512, 16, seed=4) / 16
+    product = on_npu("npu_transpose_batchmatmul", out[:, 0], weight, perm_y=(1, 0, 2))
+    assert_close(product, torch.einsum("hbk,hkn->bhn", out[:, 0].float(), weight.float()))
 
 
 @pytest.mark.parametrize("layout", ["BSND", "BNSD", "BSH"])

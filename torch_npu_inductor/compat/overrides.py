@@ -21,8 +21,9 @@ _REGISTRATION = re.compile(
 _PACKAGES = "|".join(
     re.escape(f"{x}/") for x in (Path(torch_npu.__file__).parent, Path(__file__).parents[1])
 )
-# Where the vendor's kernels say that they are from, and the simulator's, and ours.
-_NOT_A_PROGRAMS = re.compile(rf"{_PACKAGES}|torch_npu_inductor$|.*\btorch_npu/csrc/.*\.cpp:\d+$")
+# Where torch_npu's and vllm-ascend's kernels say that they are from, and the simulator's, and ours.
+_VENDORS = r".*\b(torch_npu/csrc/.*|csrc/torch_binding)\.cpp:\d+$"
+_NOT_A_PROGRAMS = re.compile(rf"{_PACKAGES}|torch_npu_inductor$|{_VENDORS}")
 
 no_autocast = torch._C._DisableAutocast
 

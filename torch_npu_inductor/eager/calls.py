@@ -61,14 +61,19 @@ def read(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Reading:
 def read_call(
     target: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Operator, Call, list[Tensor]]:
+    operator, (tensors, *numbered) = operators_by_target()[target], as_operands(args, kwargs)
+    return operator, operator.read_call(target, *numbered), tensors
+
+
+def as_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Tensor], Any, Any]:
+    """A call's tensors, and then its arguments with an `Operand` in the place of each."""
     tensors: list[Tensor] = []
 
     def numbered(tensor: Tensor) -> Operand:
         tensors.append(tensor)
         return operand(len(tensors) - 1, tensor)
 
-    operator = operators_by_target()[target]
-    return operator, operator.read_call(target, *each_tensor(numbered, args, kwargs)), tensors
+    return tensors, *each_tensor(numbered, args, kwargs)
 
 
 def winner_of(

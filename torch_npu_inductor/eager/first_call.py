@@ -22,6 +22,8 @@ from torch_npu_inductor.eager.forms import (
 )
 from torch_npu_inductor.eager.layers import as_rows
 from torch_npu_inductor.eager.winners import Winner, Winners
+from torch_npu_inductor.ops import gated_experts, operators
+from torch_npu_inductor.ops.operator import by_name
 from torch_npu_inductor.toolchain import dispatch
 
 aten = torch.ops.aten
@@ -47,6 +49,8 @@ class FirstCall:
         out = kwargs.pop("out") if writes == "out" else None
         if self._form.describe:
             return self._layer(args, kwargs)
+        if self._form.gates_experts:
+            return self._gated_experts(args, kwargs)
         if target is aten.matmul_backward.default:
             return self._backward(*args)
         if target is DOUBLE_BACKWARD:
@@ -126,6 +130,23 @@ class FirstCall:
         if not self._launch(fusion, winner, fusion.in_order(operands, inputs, outputs), given, new):
             return None
         return new if str(schema_of(self._form.overload)).endswith("[]") else new[0]
+
+    def _gated_experts(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        target, operator = self._form.target, gated_experts.GatedExperts(operators())
+        given, *numbered = calls.as_operands(args, kwargs)
+        call, fusion = operator.read(by_name(target, *numbered))
+        if isinstance(fusion, str):
+            self._winners.leave_to_vendor(operator.untuned(call, fusion))
+            return self.to_vendor()
+        if not self._is_ours(winner := self._winners.find(fusion, call.a.device)):
+            return self.to_vendor()
+        values, scales = written = gated_experts.empty_results(fusion, given[0])
+        new = [values, scales.squeeze(1) if scales.dim() == 2 else scales]
+        # vllm-ascend's also returns an offset, which no kernel writes.
+        new += [scales.new_empty(())] * (len(schema_of(target).returns) - len(new))
+        outputs = [calls.Argument(len(given) + i, each) for i, each in enumerate(written)]
+        in_order = fusion.in_order([calls.arguments_of(call)], (), outputs)
+        return tuple(new) if self._launch(fusion, winner, in_order, given, new) else None
 
     def _launch(self, *arguments: Any) -> bool:
         packed, is_queued = calls.launch(*arguments)

@@ -28,6 +28,7 @@ class Form:
     target: Any
     writes: Literal["out", "self"] | None = None
     describe: Callable[..., Any] | None = None
+    gates_experts: bool = False
 
 
 def forms() -> list[Form]:
@@ -39,6 +40,12 @@ def forms() -> list[Form]:
     targets += [aten.matmul.default, aten.matmul_backward.default, DOUBLE_BACKWARD]
     found = (form for target in targets for form in _forms_of(target))
     return [form for form in found if can_override(form.overload)]
+
+
+def of_gated_experts(namespace: str, name: str) -> list[Form]:
+    """None unless it is defined, which vllm-ascend's is only once its extension has loaded."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return [Form(packet.default, packet.default, gates_experts=True)] if packet else []
 
 
 def _forms_of(target: Any) -> Iterator[Form]:

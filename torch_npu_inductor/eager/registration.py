@@ -3,17 +3,20 @@
 import contextlib
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from _torch_npu_inductor_hook import after_import
 from torch_npu_inductor.compat import dispatcher, npu, overrides
 from torch_npu_inductor.eager.first_call import FirstCall
-from torch_npu_inductor.eager.forms import Form, forms
+from torch_npu_inductor.eager.forms import Form, forms, of_gated_experts
 from torch_npu_inductor.eager.winners import Winners
 from torch_npu_inductor.errors import SetupError
 from torch_npu_inductor.native.builder import CompileError
+from torch_npu_inductor.ops import gated_experts
 from torch_npu_inductor.toolchain import dispatch
 
 _lock = threading.RLock()
@@ -32,8 +35,20 @@ class Table:
 
     def add_vendors(self) -> None:
         dispatch.launches()  # If it cannot be built, that is an error now.
-        for form in forms():
+        for form in *forms(), *of_gated_experts("npu", gated_experts.NAME):
             self._add(form)
+        if not self._add_vllm_ascends():
+            this = weakref.ref(self)
+            after_import(
+                "vllm_ascend.vllm_ascend_C", lambda: (x := this()) and x._add_vllm_ascends()
+            )
+
+    def _add_vllm_ascends(self) -> bool:
+        found = of_gated_experts("_C_ascend", gated_experts.OF_VLLM_ASCEND)
+        with _lock:
+            for form in () if self._places[0].has_left else found:
+                self._add(form)
+        return bool(found)
 
     def add_own(self, overload: Any, describe: Callable[..., Any]) -> bool:
         """Whether that is news."""
@@ -74,7 +89,7 @@ class _Place:
     def __init__(self, form: Form, table: Table) -> None:
         self._form, self._table, self._undo = form, table, contextlib.ExitStack()
         self._override: Any = None
-        self._has_left = False
+        self.has_left = False
         self._stand_ins: list[Any] = []  # One may remove itself, and must outlive its own call.
         self._register()
 
@@ -84,7 +99,7 @@ class _Place:
 
     def leave(self) -> None:
         with _lock:
-            self._has_left = True
+            self.has_left = True
             self.forget_answers()
             if self._override and overrides.kernels_of_program(self._form.overload):
                 _left_in_place.append(self._undo)  # That kernel may pass its calls on to ours.
@@ -111,9 +126,7 @@ class _Place:
             with dispatcher.no_torch_function():
                 # Autocast has had its turn at this call, and the vendor's parts never meet it.
                 with overrides.no_autocast():
-                    result = (
-                        first.to_vendor() if self._has_left else first.serve(args, dict(kwargs))
-                    )
+                    result = first.to_vendor() if self.has_left else first.serve(args, dict(kwargs))
                 if result is None:
                     result = vendor.call_boxed(keys, *args, **kwargs)
                     first.after_vendor()
@@ -132,7 +145,7 @@ class _Place:
                 if overrides.kernels_of_program(overload)[-len(theirs) :] == theirs:
                     raise
             with _lock:
-                if not (self._has_left or self._override) and len(self._stand_ins) == registered:
+                if not (self.has_left or self._override) and len(self._stand_ins) == registered:
                     self._undo.close()
                     self._register()
                     self._table.forget_answers()

@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch_npu_inductor import eager, results, toolchain
 from torch_npu_inductor.compat.overrides import as_on_a_new_thread
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.eager.budget import Budget
+from torch_npu_inductor.eager.vllm_experts import share_of_rows
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.runtime import Launcher, Plan
@@ -90,9 +92,10 @@ class Winners:
             changes: Any = {"has_compiler": isinstance(problem, Problem), "way_in": "eager"}
             offer = dataclasses.replace(switches.offer(), **changes, is_optional=self._is_optional)
             asked, manager = as_asked(_with_one_row_plain(problem)), DeviceManager(device)
-            for m in self._buckets_ahead(first_matmul(asked).m, manager):
-                self._find(size_ranges.with_m(asked, m), manager, offer)
-            return self._find(asked, manager, offer)
+            asked, sizes = self._with_sizes(asked, manager)
+            for m in self._buckets_ahead(first_matmul(asked).m, sizes, manager):
+                self._find(size_ranges.with_m(asked, m), sizes, manager, offer)
+            return self._find(asked, sizes, manager, offer)
 
         with as_on_a_new_thread():
             return self._context.copy().run(with_own_switches)
@@ -105,17 +108,38 @@ class Winners:
         """Reports a call that the vendor computes although its problem has another winner."""
         self.leave_to_vendor(_on_vendor(winner.result, winner.vendor_name, reason))
 
-    def _buckets_ahead(self, m: int, manager: DeviceManager) -> list[int]:
+    def _with_sizes(
+        self, problem: Computation, manager: DeviceManager
+    ) -> tuple[Computation, Sequence[int]]:
+        """The problem to look up, and its buckets. Experts go by the rows that they really get."""
+        first, sizes = first_matmul(problem), self._settings.dynamic_m
+        if first.grouped_along != "m":
+            return problem, sizes
+        rows, longer = (
+            math.ceil(first.m * share_of_rows()),
+            size_ranges.for_groups(sizes, first.batch),
+        )
+        bucket = size_ranges.with_m(problem, size_ranges.serving(longer, rows))
+        if (
+            self._settings.mode in ("replay", "strict")
+            and self._remoteness(bucket, manager) == math.inf
+        ):
+            return problem, sizes  # As the file's writer may have asked.
+        return size_ranges.with_m(problem, rows), longer
+
+    def _buckets_ahead(self, m: int, sizes: Sequence[int], manager: DeviceManager) -> list[int]:
         is_learning = self._settings.mode in ("tune", "record")
         if not (eager.tunes_smaller_buckets and is_learning) or manager.is_capturing():
             return []
-        return [size for size in self._settings.dynamic_m if size < self._bucket(m)]
+        return [size for size in sizes if size < size_ranges.serving(sizes, m)]
 
     def _bucket(self, m: int) -> int:
         return size_ranges.serving(self._settings.dynamic_m, m)
 
-    def _find(self, problem: Computation, manager: DeviceManager, offer: Offer) -> Winner:
-        bucket = size_ranges.with_m(problem, self._bucket(first_matmul(problem).m))
+    def _find(
+        self, problem: Computation, sizes: Sequence[int], manager: DeviceManager, offer: Offer
+    ) -> Winner:
+        bucket = size_ranges.with_m(problem, size_ranges.serving(sizes, first_matmul(problem).m))
         if problem != bucket and self._has_own_entry(problem, bucket, manager):
             reason = "its entry for this very m is of no use, so its bucket's winner serves it"
             stored = dataclasses.replace(offer, why_only_stored=reason)

@@ -8,6 +8,7 @@ from typing import Any
 from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from torch_npu_inductor.errors import BadSetting
 from torch_npu_inductor.ops.fused import FusedOperator
+from torch_npu_inductor.ops.gated_experts import GatedExperts
 from torch_npu_inductor.ops.operands import Tensors
 from torch_npu_inductor.ops.operator import Call, Operand, Operator
 
@@ -39,4 +40,6 @@ def operator_for(problem: Computation) -> Any:
     """The `Operator` of a problem, or the `FusedOperator` of a fusion."""
     if (name := first_matmul(problem).op) not in operators():
         raise BadSetting(f"There is no operator {name!r}. Use one of {', '.join(operators())}.")
+    if isinstance(problem, Fusion) and problem.requantises:
+        return GatedExperts(operators())
     return FusedOperator(operators(), name) if isinstance(problem, Fusion) else operators()[name]

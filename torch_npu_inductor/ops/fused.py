@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from catlass_templates import Problem
-from catlass_templates.epilogue_tree import HALVES, Node
 from catlass_templates.graph.fusion import Fusion
 from catlass_templates.problem import Role
 from torch_npu_inductor.ops import epilogues, prologues
 from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, broadcast, torch_dtype
 from torch_npu_inductor.ops.operator import Operator
-
-SWIGLU = Node("mul", (Node("silu", HALVES[:1]), HALVES[1]))
 
 
 def calls(

@@ -15,20 +15,20 @@ from catlass_templates.tiling import MX_PAIR_DEPTH, ceil_div
 from catlass_templates.usual_problems import GROUPED_MX_MATMUL, MX_MATMUL, mx_problem
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.ops import grouped_matmul, quant_matmul
-from torch_npu_inductor.ops.operands import Fenced, Operands, Tensors, torch_dtype
+from torch_npu_inductor.ops.operands import Fenced, InFractals, Operands, Tensors, torch_dtype
 from torch_npu_inductor.ops.operator import Call, Operand, Operator, first_broken
 from torch_npu_inductor.ops.scaled import GroupList, dtype_of, why_not_without
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
-_E8M0 = 293  # torch_npu.float8_e8m0fnu
+E8M0 = 293  # torch_npu.float8_e8m0fnu
 # How torch_npu's operators may be told each dtype: by c10's number, by CANN's, or as itself.
 NAMES_OF = {
     torch.float8_e5m2: (23, 291, torch.float8_e5m2),
     torch.float8_e4m3fn: (24, 292, torch.float8_e4m3fn),
-    torch.float8_e8m0fnu: (44, _E8M0, torch.float8_e8m0fnu),
+    torch.float8_e8m0fnu: (44, E8M0, torch.float8_e8m0fnu),
 }
 _GROUP_SIZES = [1, 1, 32]
-SCALE_OPTIONS = {"scale_dtype": _E8M0, "pertoken_scale_dtype": _E8M0, "group_sizes": _GROUP_SIZES}
+SCALE_OPTIONS = {"scale_dtype": E8M0, "pertoken_scale_dtype": E8M0, "group_sizes": _GROUP_SIZES}
 OLDEST_CANN = (9, 1)  # The first with MmadMx.
 ONE = 127  # As a scale.
 # The codes of 1/16 up to 4, and about the root mean square of one such value times its scale.
@@ -75,8 +75,9 @@ class _MxOperator(Operator):
         for x in (call.extras[Role.SCALE], call.extras[Role.TOKEN_SCALE]):
             if x.strides[-1] != 1 or any(step % 2 for step in x.strides[:-1]):
                 return "the scales do not lie in pairs"
-        if call.b.format is not Format.ND:
-            return "the MXFP8 kernels take no FRACTAL_NZ"
+        is_e4m3 = call.b.dtype is torch.float8_e4m3fn
+        if call.b.format is not Format.ND and not (self.is_grouped and is_e4m3):
+            return "the MXFP8 kernels take FRACTAL_NZ only for experts in float8_e4m3fn"
         return super().read_problem(call, out)
 
     def broken_rule(self, call: Call, out: Operand) -> str | None:
@@ -134,9 +135,9 @@ class _MxOperator(Operator):
         m, n, k, pairs = problem.m, problem.n, problem.k, ceil_div(problem.k, MX_PAIR_DEPTH)
         groups = (problem.batch,) * self.is_grouped
 
-        def matrices(shape: tuple[int, ...], strides: Strides) -> Fenced:
+        def matrices(shape: tuple[int, ...], strides: Strides, kind: Any = _Codes) -> Any:
             steps, codes = strides[-len(shape) :], _CODES[problem.dtype]
-            return _Codes(shape, steps, problem.dtype, device, codes, signed=True)
+            return kind(shape, steps, problem.dtype, device, codes, signed=True)
 
         def scales(shape: tuple[int, ...], extra: Extra, middle: int) -> Fenced:
             steps = *(2 * step for step in extra.strides[-len(shape) :]), 1
@@ -145,11 +146,12 @@ class _MxOperator(Operator):
         of_b, of_a = problem.extras[-2:]
         shrunk = ONE - round(math.log2(_TYPICAL**2 * math.sqrt(k)))
         bias_dtype = problem.bias_dtype or DType.FLOAT32
+        in_fractals = problem.b_format is Format.FRACTAL_NZ
         return Operands(
             problem,
             Fenced((m, n), problem.out[1:], problem.product_dtype, device),
             matrices((m, k), problem.a),
-            matrices((*groups, k, n), problem.b),
+            matrices((*groups, k, n), problem.b, _CodesInFractals if in_fractals else _Codes),
             problem.bias and Fenced((n,), (problem.bias.column or 1,), bias_dtype, device),
             (
                 *(GroupList(problem, device) for _ in groups),
@@ -227,8 +229,8 @@ class GroupedMx(_MxOperator):
             group_type=0,
             group_list_type=int(problem.lists_sizes),
             output_dtype=tensors.out.dtype,
-            scale_dtype=_E8M0,
-            per_token_scale_dtype=_E8M0,
+            scale_dtype=E8M0,
+            per_token_scale_dtype=E8M0,
         )[0]
 
     def product_on_host(self, problem: Problem, tensors: Tensors) -> Tensor:
@@ -278,6 +280,25 @@ class _Codes(Fenced):
         drawn.uniform_(-1 if self._signed else 0, 1, generator=generator)
         codes = (drawn.abs() * (end - first)).floor() + first
         self._bytes.copy_(torch.where((drawn < 0) | (codes > 127), codes % 128 - 128, codes))
+
+
+class _CodesInFractals(InFractals):
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        device: torch.device,
+        codes: tuple[int, int],
+        signed: bool,
+    ) -> None:
+        self._drawn = dtype, device, codes, signed
+        super().__init__(shape, strides, dtype, device)
+
+    def values(self, generator: torch.Generator) -> Tensor:
+        plain = _Codes(tuple(self.storage.shape), self.storage.stride(), *self._drawn)
+        plain.fill(generator)
+        return plain.tensor
 
 
 OPERATORS = [

@@ -122,15 +122,19 @@ class InFractals(Fenced):
     ) -> None:
         transposed = strides[-1] != 1
         stored = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
-        plain = torch.zeros(stored, dtype=torch_dtype(dtype), device=device)
+        plain = torch.empty(stored, dtype=torch_dtype(dtype), device=device)
+        plain.view(torch.int8).zero_()  # Few operators take float8.
         self.storage = formats.in_fractals(plain)
         self.tensor = self.storage.mT if transposed else self.storage
         self.scale = scale
 
     def fill(self, generator: torch.Generator) -> None:
+        formats.written_back(self.storage, self.values(generator))
+
+    def values(self, generator: torch.Generator) -> torch.Tensor:
         values = torch.empty(self.storage.shape, dtype=torch.float32, device=self.storage.device)
         values.uniform_(-self.scale, self.scale, generator=generator)
-        formats.written_back(self.storage, values.to(self.storage.dtype))
+        return values.to(self.storage.dtype)
 
     def checksum(self) -> int:
         return int(formats.in_plain_format(self.storage).view(torch.int8).sum(dtype=torch.int32))

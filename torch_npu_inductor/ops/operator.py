@@ -114,6 +114,12 @@ class Call:
         return None
 
 
+def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments, with the defaults of those that were left out."""
+    given = {each.name: each.default_value for each in schema_of(target).arguments}
+    return given | dict(zip(given, args, strict=False)) | dict(kwargs)
+
+
 def first_broken(rules: Mapping[str, object]) -> str | None:
     """The first of the rules that does not hold."""
     return next((rule for rule, holds in rules.items() if not holds), None)
@@ -142,8 +148,7 @@ class Operator(ABC):
 
     def read_call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """`read` for a call of one of `targets`, with an `Operand` in the place of each tensor."""
-        given = {each.name: each.default_value for each in schema_of(target).arguments}
-        given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+        given = by_name(target, args, kwargs)
         for variant in self.variants:
             if variant.claims(given):
                 return dataclasses.replace(variant.read(given), variant=variant)

@@ -1,8 +1,9 @@
 """Checks what a kernel wrote against the vendor's result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ class Reference:
             out = fenced.tensor
             faults.append(self._compare(store, out) if store else self._compare_sum(out))
             storage, poison = fenced.storage, poison_of(fenced.storage)
-            fenced.tensor.fill_(poison)
+            fenced.tensor.view(storage.dtype).fill_(poison)
             written = ~storage.isnan() if storage.is_floating_point() else storage != poison
             if stray := int(written.sum()):
                 return f"it wrote {stray} elements outside its output"
@@ -103,9 +104,49 @@ class Reference:
                 mask = differs.cpu()
                 example = f"{got.cpu()[mask][0]:.6g} for {want.cpu()[mask][0]:.6g}"
             wrong += count
-        if not wrong:
+        return _differing(wrong, out, example)
+
+
+class QuantisedReference(Reference):
+    """For 8-bit values and their scales. It compares what they stand for, on the host.
+
+    `expected` is such a pair, or the floats. A value may be one step of its format away.
+    """
+
+    def __init__(self, operands: Operands, expected: Tensor | Sequence[Tensor]) -> None:
+        self._operands, self._fusion = operands, Fusion.of(operands.problem)
+        self._want = expected.cpu() if isinstance(expected, Tensor) else _dequantised(*expected)
+
+    def _compare(self, store: Store, out: Tensor) -> str | None:
+        if store.node.axis:  # The scales were checked with the values.
             return None
-        return f"{wrong} of {out.numel()} outputs differ from ATen's, such as {example}"
+        want, got = self._want, _dequantised(out, self._operands.fenced_outputs[1].tensor)
+        if out.dtype is torch.int8:
+            allowed = want.abs().amax(-1, True) * (1.01 / torch.iinfo(torch.int8).max)
+        else:  # The second term covers the rounding of both products.
+            allowed = want.abs() * 1.2 * torch.finfo(out.dtype).eps + want.abs().amax() * 2**-12
+        differs = ~((got - want).abs() <= allowed)
+        example = f"{got[differs][0]:.6g} for {want[differs][0]:.6g}" if differs.any() else ""
+        return _differing(int(differs.sum()), out, example)
+
+
+def reference_for(operands: Operands, product: Any) -> Reference:
+    """`product` is what the problem's operator gave, and may be overwritten afterwards."""
+    if Fusion.of(operands.problem).requantises:
+        return QuantisedReference(operands, product)
+    return Reference(operands, product.clone())
+
+
+def _dequantised(values: Tensor, scales: Tensor) -> Tensor:
+    values, scales = (x.view(torch.int8).cpu().view(x.dtype).float() for x in (values, scales))
+    blocks = values.unflatten(-1, (scales.numel() // len(values), -1))
+    return (blocks * scales.view(len(values), -1, 1)).flatten(-2)
+
+
+def _differing(wrong: int, out: Tensor, example: str) -> str | None:
+    if not wrong:
+        return None
+    return f"{wrong} of {out.numel()} outputs differ from ATen's, such as {example}"
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -65,6 +65,12 @@ def _keeping_fractals(override: Callable[[], None]) -> Callable[[], None]:
     return override_others
 
 
+def _tuning_at_start(forward: Any) -> Any:
+    from torch_npu_inductor.eager import vllm_mla
+
+    return vllm_mla.tuning_at_start(forward)
+
+
 def _on_our_head(name: str, **options: Any) -> Callable[[Any], Any]:
     def replace(theirs: Any) -> Any:
         from torch_npu_inductor.loss import frameworks
@@ -157,6 +163,13 @@ _PATCHES = (
         _keeping_fractals,
         takes(),
         why="it gives up FRACTAL_NZ, which only its own matmuls cannot read",
+    ),
+    _in(
+        "vllm_ascend.attention.mla_v1",
+        "AscendMLAImpl.forward",
+        _tuning_at_start,
+        takes("self", "layer_name", "hidden_states", "kv_cache", "attn_metadata"),
+        why="its start-up run skips its projections, so a request would wait while they are tuned",
     ),
 )
 MODULES = tuple(dict(_PATCHES))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from catlass_templates.epilogue_tree import SWIGLU
 from catlass_templates.graph.fusion import Computation, Fusion, Slot
 from catlass_templates.problem import Role
 from torch_npu_inductor.ops import Tensors, fused, prologues
@@ -130,7 +131,7 @@ def _finisher(
     """Runs the epilogue on products like these."""
     if not fusion.terms and fusion.stores == Fusion.side_by_side(fusion.matmuls).stores:
         return lambda products: None
-    if not fusion.terms and [store.node for store in fusion.stores] == [fused.SWIGLU]:
+    if not fusion.terms and [store.node for store in fusion.stores] == [SWIGLU]:
         return lambda products: torch.ops.npu.npu_swiglu(products[0])
     if not compiles:
         return lambda products: fused.unfused(fusion, *products, *inputs)

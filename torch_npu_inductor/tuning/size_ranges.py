@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 from catlass_templates import Strides
 from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
+from catlass_templates.problem import Role
+
+_TALLEST_TILE = 256
 
 Sized = TypeVar("Sized", bound=Computation)
 
@@ -19,6 +22,14 @@ def covering(sizes: Sequence[int], lowest: Any, highest: Any) -> list[int]:
 def serving(sizes: Sequence[int], m: int) -> int:
     """The one of the ascending `sizes` that serves `m`, which without any serves itself."""
     return next((size for size in sizes if size >= m), sizes[-1]) if sizes else m
+
+
+def for_groups(sizes: Sequence[int], groups: int) -> list[int]:
+    """`sizes`, doubled on until each group fills a tile: it is a group's rows that pick one."""
+    longer = [*sizes]
+    while longer and longer[-1] < groups * _TALLEST_TILE:
+        longer.append(2 * longer[-1])
+    return longer
 
 
 def with_m(problem: Sized, m: int) -> Sized:
@@ -46,5 +57,8 @@ def with_m(problem: Sized, m: int) -> Sized:
     else:
         changes = {"m": m, "a": resized(problem.a), "out": resized(problem.out)}
         changes["bias"] = problem.bias and resized(problem.bias)
-        changes["extras"] = tuple(x._replace(strides=resized(x.strides)) for x in problem.extras)
+        changes["extras"] = tuple(
+            x if x.role is Role.SCALE else x._replace(strides=resized(x.strides))
+            for x in problem.extras
+        )
     return dataclasses.replace(problem, **changes)

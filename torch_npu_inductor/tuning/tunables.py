@@ -35,6 +35,8 @@ def tunable_for(
     if isinstance(problem, Problem) and not problem.epilogue:
         return TunableMatmul(problem, manager, offer)
     fusion = Fusion.of(problem)
+    if fusion.requantises:
+        return TunableCall(fusion, manager, offer, VendorChoice.of(fusion))
     if (bare := fusion.without_saved_values) != fusion:
         # `checkpoint` may run one in the forward pass, and the other to recompute it.
         if kernel := winner_of(bare, dataclasses.replace(offer, needs_rows_alike=False)):
@@ -94,6 +96,16 @@ class TunableFusion(Tunable):
             "weights": widths if len(widths) > 1 else (),
             "epilogue": () if is_unfused else self.problem.names,
         }
+
+
+class TunableCall(Tunable):
+    """A fusion for which the vendor has one operator. Without an entry, that runs."""
+
+    def baseline(self) -> list[Choice]:
+        return [self.vendor]
+
+    def described(self, is_unfused: bool) -> dict[str, Any]:
+        return _described(self.problem.matmuls[0]) | {"op": self.operator.reported_as}
 
 
 def _described(problem: Problem) -> dict[str, Any]:

@@ -8,15 +8,48 @@ namespace npu_inductor::gemm {
 // So many elements share a scale.
 constexpr uint32_t kScaledTogether = 32;
 
+// Turns the bits of each group's largest magnitude into its scale, and leaves those of the scale's
+// reciprocal in `bits`. A scale is that exponent less the format's, or all ones if it is not
+// finite.
+template <class Out>
+CATLASS_DEVICE void ToScales(const Local<int32_t>& codes, const Local<int32_t>& bits,
+                             uint32_t groups) {
+  constexpr int32_t kLargestExponent = kDTypeOf<Out> == DType::kFloat8E4M3 ? 8 : 15;
+  constexpr int32_t kMantissaBits = 23, kBias = 127;
+  AscendC::ShiftRight(codes, codes, kMantissaBits, groups);
+  AscendC::Adds(bits, codes, 1, groups);
+  AscendC::ShiftRight(bits, bits, 8, groups);
+  AscendC::Muls(bits, bits, kLargestExponent, groups);
+  AscendC::Adds(codes, codes, -kLargestExponent, groups);
+  AscendC::Maxs(codes, codes, 0, groups);
+  AscendC::Add(codes, codes, bits, groups);
+
+  AscendC::Muls(bits, codes, -1, groups);
+  AscendC::Adds(bits, bits, 2 * kBias, groups);
+  AscendC::ShiftLeft(bits, bits, kMantissaBits, groups);
+}
+
+template <class Out>
+CATLASS_DEVICE void ToFloat8(const Local<Out>& to, const Local<float>& values, uint32_t count) {
+  constexpr float kLargest = kDTypeOf<Out> == DType::kFloat8E4M3 ? 448.0f : 57344.0f;
+  AscendC::Mins(values, values, kLargest, count);
+  AscendC::Maxs(values, values, -kLargest, count);
+  AscendC::Cast(to, values, AscendC::RoundMode::CAST_RINT, count);
+}
+
+// By way of `floats` and `halves`.
+CATLASS_DEVICE void ToBytes(const Local<uint8_t>& to, const Local<int32_t>& codes,
+                            const Local<float>& floats, const Local<half>& halves, uint32_t count) {
+  AscendC::Cast(floats, codes, AscendC::RoundMode::CAST_RINT, count);
+  AscendC::Cast(halves, floats, AscendC::RoundMode::CAST_RINT, count);
+  AscendC::Cast(to, halves, AscendC::RoundMode::CAST_RINT, count);
+}
+
 // `values` and `scratch` are overwritten. Each has room for a multiple of 256 floats.
 template <class Out>
 CATLASS_DEVICE void Microscale(const Local<Out>& to, const Local<uint8_t>& scales,
                                const Local<float>& values, const Local<float>& scratch,
                                uint32_t count) {
-  using Mode = AscendC::RoundMode;
-  constexpr bool kIsE4M3 = kDTypeOf<Out> == DType::kFloat8E4M3;
-  constexpr int32_t kLargestExponent = kIsE4M3 ? 8 : 15, kMantissaBits = 23, kBias = 127;
-  constexpr float kLargest = kIsE4M3 ? 448.0f : 57344.0f;
   constexpr uint8_t kBlocks = kScaledTogether / kBlockFloats, kRepeat = kBlocks * kBlockFloats;
   const uint32_t groups = count / kScaledTogether;
   const auto repeats = static_cast<uint8_t>(CeilDiv<kBlockFloats>(groups));
@@ -32,32 +65,15 @@ CATLASS_DEVICE void Microscale(const Local<Out>& to, const Local<uint8_t>& scale
   AscendC::BlockReduceMax(largest, folded, repeats, static_cast<int32_t>(kLanes), 1, 1,
                           kBlockFloats);
 
-  // A scale is the largest's exponent less the format's, or all ones if that is not finite.
   const Local<int32_t> codes = largest.ReinterpretCast<int32_t>();
-  const Local<int32_t> bits = other.ReinterpretCast<int32_t>();
-  AscendC::ShiftRight(codes, codes, kMantissaBits, groups);
-  AscendC::Adds(bits, codes, 1, groups);
-  AscendC::ShiftRight(bits, bits, 8, groups);
-  AscendC::Muls(bits, bits, kLargestExponent, groups);
-  AscendC::Adds(codes, codes, -kLargestExponent, groups);
-  AscendC::Maxs(codes, codes, 0, groups);
-  AscendC::Add(codes, codes, bits, groups);
-
-  AscendC::Muls(bits, codes, -1, groups);
-  AscendC::Adds(bits, bits, 2 * kBias, groups);
-  AscendC::ShiftLeft(bits, bits, kMantissaBits, groups);
+  ToScales<Out>(codes, other.ReinterpretCast<int32_t>(), groups);
   AscendC::Brcb(folded, other, repeats, AscendC::BrcbRepeatParams(1, kBlockFloats));
   for (uint32_t first = 0; first < kScaledTogether; first += kBlockFloats) {
     AscendC::Mul(values[first], values[first], folded, uint64_t{kLanes}, repeats,
                  AscendC::BinaryRepeatParams(kBlocks, kBlocks, 1, kRepeat, kRepeat, kBlockFloats));
   }
-  AscendC::Mins(values, values, kLargest, count);
-  AscendC::Maxs(values, values, -kLargest, count);
-  AscendC::Cast(to, values, Mode::CAST_RINT, count);
-
-  AscendC::Cast(other, codes, Mode::CAST_RINT, groups);
-  AscendC::Cast(folded.ReinterpretCast<half>(), other, Mode::CAST_RINT, groups);
-  AscendC::Cast(scales, folded.ReinterpretCast<half>(), Mode::CAST_RINT, groups);
+  ToFloat8(to, values, count);
+  ToBytes(scales, codes, other, folded.ReinterpretCast<half>(), groups);
 }
 
 }  // namespace npu_inductor::gemm

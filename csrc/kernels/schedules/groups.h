@@ -32,6 +32,13 @@ class Groups {
     return true;
   }
 
+  // Where the last group ends, in a list that has passed a walk. Each entry read takes long.
+  CATLASS_DEVICE int64_t Total() {
+    if (!lists_sizes_) index = Max(index, list_.columns - 2);
+    while (Next()) continue;
+    return end;
+  }
+
   int64_t index = -1;
   int64_t first = 0;
   int64_t end = 0;
@@ -55,7 +62,8 @@ enum class Axis { kM, kK };
 
 // Deals out the tiles of one group after another, so that a core's turn carries over between them.
 // Along m, a group is some rows of `a` and `out`, with a matrix of `b`. Along k, it is some columns
-// of `a` and rows of `b`, with a matrix of `out`. An empty group has no tasks.
+// of `a` and rows of `b`, with a matrix of `out`. An empty group has no tasks. If L1 keeps tiles of
+// `a`, each core takes one run of tiles instead.
 template <Axis kAxis>
 class GroupTasks {
  public:
@@ -63,17 +71,24 @@ class GroupTasks {
       : matmul_(matmul),
         groups_(matmul, list, kAxis == Axis::kM ? matmul.a.rows : matmul.a.columns),
         tiles_(TilesOf(0)),
-        index_(CubeIndex()) {}
+        index_(CubeIndex()),
+        step_(AscendC::GetBlockNum()) {
+    if (Tiling::Of(matmul).a_slots == 0) return;
+    int64_t count = 0;
+    for (Groups all = groups_; all.Next();) count += TilesOf(all.end - all.first).Count();
+    const int64_t core = index_, cores = step_;
+    index_ = count * core / cores, left_ = count * (core + 1) / cores - index_, step_ = 1;
+  }
 
   CATLASS_DEVICE bool Next(Task& task) {
+    if (left_ == 0) return false;
     while (index_ >= tiles_.Count()) {
       if (!groups_.Next()) return false;
       index_ -= tiles_.Count();
-      const int64_t size = groups_.end - groups_.first;
-      tiles_ = TilesOf(kAxis == Axis::kM || size == 0 ? size : matmul_.out.rows);
+      tiles_ = TilesOf(groups_.end - groups_.first);
     }
     Region tile = tiles_.Tile(index_);
-    index_ += AscendC::GetBlockNum();
+    index_ += step_, --left_;
     if constexpr (kAxis == Axis::kM) {
       tile.row += groups_.first;
       task = {tile, 0, matmul_.a.columns, groups_.index, 0};
@@ -86,7 +101,8 @@ class GroupTasks {
 
  private:
   // Tiles of even height: 300 rows make three of about 100, not two of 128 and one of 44.
-  CATLASS_DEVICE TileScheduler TilesOf(int64_t rows) const {
+  CATLASS_DEVICE TileScheduler TilesOf(int64_t size) const {
+    const int64_t rows = kAxis == Axis::kM || size == 0 ? size : matmul_.out.rows;
     Operand part = matmul_.out;
     part.batches = 1;
     part.rows = rows;
@@ -101,6 +117,8 @@ class GroupTasks {
   Groups groups_;
   TileScheduler tiles_;
   int64_t index_;
+  int64_t step_;
+  int64_t left_ = -1;  // Of its run, if it has one.
 };
 
 template <class F, class Epilogue, Axis kAxis>
@@ -112,7 +130,7 @@ struct Grouped : Tiles<F, Epilogue> {
            HasShape(List(matmul), Shaped(1, 1, stacked.batches));
   }
 
-  static void FitTiling(Matmul&) {}
+  static void FitTiling(Matmul& matmul) { Grouped::LimitCores(matmul); }
 
   CATLASS_HOST_DEVICE static const Operand& List(const Matmul& matmul) {
     return F::template Get<Role::kGroupList>(matmul);

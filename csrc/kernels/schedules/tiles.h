@@ -49,14 +49,18 @@ struct Tiles {
 
   static bool TakesGroups(const Matmul&) { return true; }
 
+  static void LimitCores(Matmul& matmul) {
+    if (const uint32_t most = Tiling::Of(matmul).options >> kCoresShift) {
+      matmul.cube_cores = Min(matmul.cube_cores, most);
+    }
+  }
+
   // Leaves the kernel only the cores that its tiling asks for, and makes the tiles as short as they
   // can be without another wave. With a dynamic m, this keeps every core busy on fewer rows than
   // the tiling was tuned for.
   static void FitTiling(Matmul& matmul) {
     const Tiling tiling = Tiling::Of(matmul);
-    if (const uint32_t most = tiling.options >> kCoresShift) {
-      matmul.cube_cores = Min(matmul.cube_cores, most);
-    }
+    LimitCores(matmul);
     if (!(tiling.options & kEvenRows) || tiling.m == 0 || tiling.n == 0) return;
     const Operand out = AllColumns<F>(matmul);
     if (IsEmpty(out)) return;

@@ -123,14 +123,14 @@ class Dequantised : public FromCube<int32_t, kNth, kStaged> {
 
   CATLASS_DEVICE void Scale(const Local<int32_t>& sum, const Local<float>& to) const {
     const bool integer_bias = bias_.dtype == DType::kInt32;
-    if (integer_bias) Combine<kAdd, kSameRow>(sum, Row<int32_t>(given_bias_));
+    if (integer_bias) Broadcast<kAdd, kSameRow>(sum, Row<int32_t>(given_bias_));
     AscendC::Cast(to, sum, AscendC::RoundMode::CAST_RINT, chunk_.Count());
     InOrder();
-    Combine<kMultiply, kSameRow>(to, Row<float>(kScale));
+    Broadcast<kMultiply, kSameRow>(to, Row<float>(kScale));
     if (tokens_.Exists()) {
-      Combine<kMultiply, kBlockForEachRow>(to, Row<float>(kTokens + chunk_.strip_row * kBlock));
+      Broadcast<kMultiply, kBlockForEachRow>(to, Row<float>(kTokens + chunk_.strip_row * kBlock));
     }
-    if (bias_.Exists() && !integer_bias) Combine<kAdd, kSameRow>(to, Row<float>(kBias));
+    if (bias_.Exists() && !integer_bias) Broadcast<kAdd, kSameRow>(to, Row<float>(kBias));
   }
 
   enum Arithmetic { kAdd, kMultiply };
@@ -138,7 +138,7 @@ class Dequantised : public FromCube<int32_t, kNth, kStaged> {
 
   // Works down the strip, 64 columns at a time and one row at each repeat.
   template <Arithmetic kArithmetic, Other kOther, class T>
-  CATLASS_DEVICE void Combine(const Local<T>& x, const Local<T>& other) const {
+  CATLASS_DEVICE void Broadcast(const Local<T>& x, const Local<T>& other) const {
     constexpr bool kRow = kOther == kSameRow;
     const auto step = static_cast<uint8_t>(chunk_.Pitch() / kBlock);
     const auto rows = static_cast<uint8_t>(chunk_.strip_rows);

@@ -8,7 +8,7 @@ from catlass_templates.chips import ASCEND_950
 from catlass_templates.epilogue_tree import HALVES, PRODUCT, Node, product
 from catlass_templates.gemm.template import MatmulTemplate, named
 from catlass_templates.graph.fusion import Computation, Fusion, Input, Norm, Prologue, Store
-from catlass_templates.graph.operations import COMPARISONS, OPERATIONS, SOFTMAX
+from catlass_templates.graph.operations import COMPARISONS, REDUCTIONS, SOFTMAX
 from catlass_templates.problem import FLOAT_DTYPES, Format
 from catlass_templates.usual_problems import (
     GROUPED_MATMUL,
@@ -17,6 +17,7 @@ from catlass_templates.usual_problems import (
     MX_MATMUL,
     QUANT_MATMUL,
     dense_problem,
+    gated_experts,
     mx_problem,
 )
 from torch_npu_inductor import toolchain
@@ -132,11 +133,8 @@ def _fused() -> list[Case]:
 def _stores() -> list[Case]:
     """Between them, these have each reduction and comparison, and each kind of store."""
     plain, deep = Problem.dense(_M, _N, _K), Problem.dense(72, 200, 4104)
-    reductions = [
-        name for name, operation in OPERATIONS.items() if operation.reduces and name not in SOFTMAX
-    ]
 
-    def reducing(problem: Problem, axis: int, names: Sequence[str] = reductions) -> Fusion:
+    def reducing(problem: Problem, axis: int, names: Sequence[str] = REDUCTIONS) -> Fusion:
         strides = Strides(0, 1 if axis == -1 else problem.n, 1)
         stores = (Store(Node(x, (PRODUCT,), axis), DType.FLOAT32, strides) for x in names)
         return Fusion((problem,), tuple(stores))
@@ -158,10 +156,13 @@ def _stores() -> list[Case]:
 def _mx(chip: Chip) -> list[Case]:
     dense = mx_problem(MX_MATMUL, _M, _N, 1216, DType.FLOAT8_E4M3FN)
     grouped = mx_problem(GROUPED_MX_MATMUL, _M, 800, 576, DType.FLOAT8_E5M2, "NN", groups=4)
+    experts = mx_problem(GROUPED_MX_MATMUL, 200, 640, 576, DType.FLOAT8_E4M3FN, "NN", groups=4)
+    experts = replace(experts, b_format=Format.FRACTAL_NZ)
     found = [
         Case("MXFP8", replace(dense, bias=_ROW, bias_dtype=DType.FLOAT32), _TILES),
         Case("gated MXFP8", _gated((dense,)), _TILES),
         Case("grouped MXFP8", grouped, _TILES),
+        Case("MXFP8 experts, quantised again", gated_experts(experts), _TILES),
     ]
     return found if chip.arch == ASCEND_950 and toolchain.has_cann(mx.OLDEST_CANN) else []
 
@@ -173,7 +174,12 @@ def _int8_and_grouped() -> list[Case]:
         "grouped int8": dense_problem(GROUPED_MATMUL, _M, _N, _K, DType.INT8, groups=4),
         "grouped along k": dense_problem(GROUPED_MM, _K, _N, _M, DType.BFLOAT16, "TN", groups=4),
     }
-    return [Case(family, problem, _TILES) for family, problem in problems.items()]
+    gate_up = dense_problem(GROUPED_MATMUL, 200, 576, 528, DType.INT8, groups=4)
+    listed, scale, tokens = gate_up.extras
+    extras = listed, scale._replace(dtype=DType.FLOAT32), tokens
+    gate_up = replace(gate_up, extras=extras, b_format=Format.FRACTAL_NZ)
+    found = [Case(family, problem, _TILES) for family, problem in problems.items()]
+    return [*found, Case("int8 experts, quantised again", gated_experts(gate_up), _TILES)]
 
 
 def _layers() -> list[Case]:

@@ -3,9 +3,8 @@
 import torch
 from torch import fx
 
-from catlass_templates.epilogue_tree import HALVES, Node
+from catlass_templates.epilogue_tree import HALVES, SWIGLU, Node
 from torch_npu_inductor.inductor.fusion.matmuls import RESHAPES, are_same, item_of
-from torch_npu_inductor.ops.fused import SWIGLU
 
 aten = torch.ops.aten
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)

@@ -74,13 +74,15 @@ def share_quantisers(graph: fx.Graph) -> None:
 def prologues_of(members: Sequence[Matmul], is_stored: IsStored) -> Iterator[Before]:
     """The longest comes first. `is_stored` says which nodes an epilogue may compute."""
     call = members[0].call
-    if call.a.rank != 2 or call.b.rank != 2 or call.a.shape[0] > MOST_ROWS:
+    has_groups = Role.GROUP_LIST in call.extras and call.a.dtype == torch.int8
+    if call.a.rank != 2 or call.b.rank != 2 + has_groups or call.a.shape[0] > MOST_ROWS:
         return
     quantiser = _own_quantiser(members)
     rows = quantiser.all_input_nodes[0] if quantiser else call.a.value
     readers = {quantiser} if quantiser else {matmul.node for matmul in members}
     normed = before_reshapes(rows)
-    if {*users_past_reshapes(normed)} == readers and (found := norm_ending_in(normed)):
+    is_own = not has_groups and {*users_past_reshapes(normed)} == readers
+    if is_own and (found := norm_ending_in(normed)):
         found = _with_its_residual(found, is_stored)
         before = Before(found.x, found)
         steps = *found.steps, *filter(None, [found.total])

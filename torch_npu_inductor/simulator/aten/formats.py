@@ -102,7 +102,10 @@ def cast(tensor: Tensor, acl_format: int, *dtypes: Any) -> Tensor:
     """The kernel of `npu::_npu_format_cast`."""
     # A custom dtype sets a fractal's width. float8's is that of any byte.
     is_own = tensor.dtype == torch.float8_e4m3fn and dtypes[:1] in _NAMES_OF_E4M3 and _is_950()
-    if any(each is not None for each in dtypes[is_own:]) or acl_format not in (*_PLAIN_FORMATS, FRACTAL_NZ):
+    if any(each is not None for each in dtypes[is_own:]) or acl_format not in (
+        *_PLAIN_FORMATS,
+        FRACTAL_NZ,
+    ):
         raise NotSimulated(
             f"Casting to format {acl_format}, or with a custom dtype, is not simulated. "
             "Use ND or FRACTAL_NZ, or run this on a card."

@@ -14,7 +14,7 @@ from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.ops.operands import Operands
-from torch_npu_inductor.ops.reference import Reference
+from torch_npu_inductor.ops.reference import Reference, reference_for
 from torch_npu_inductor.toolchain import KernelRefused, dispatch
 from torch_npu_inductor.tuning.choices import Choice, Launch, VendorChoice
 from torch_npu_inductor.tuning.measure.stopwatch import Stopwatch
@@ -89,7 +89,7 @@ class LocalBench:
                 self._has_vendor &= not isinstance(choice, VendorChoice)  # Until it has run.
                 returned = self._load(choice)
                 if isinstance(choice, VendorChoice) and self._trial.verify:
-                    self._reference = Reference(self._operands, returned.clone())
+                    self._reference = reference_for(self._operands, returned)
                 return
             reference = self._reference
             for output in self._operands.fenced_outputs:
@@ -134,9 +134,9 @@ class LocalBench:
         problem, tensors = self._trial.problem, self._operands.tensors
         operator = operator_for(problem)
         if self._has_vendor:
-            return Reference(self._operands, operator.product(problem, tensors).clone())
+            return reference_for(self._operands, operator.product(problem, tensors))
         on_host = operator.product_on_host(problem, tensors.on_host())
-        return Reference(self._operands, self._manager.upload(on_host))
+        return reference_for(self._operands, self._manager.upload(on_host))
 
     @functools.cached_property
     def _stopwatch(self) -> Stopwatch:

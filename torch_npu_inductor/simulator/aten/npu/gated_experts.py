@@ -41,7 +41,11 @@ def _of_torch_npu(call: VendorCall) -> tuple[Tensor, Tensor]:
     call.require(call["bias"] is None, "it takes no bias")
     call.simulate_only(len(call["weight"]) == len(call["weight_scale"]) == 1, "several weights")
     call.require(call["group_list_type"] in (None, 0, 1), "group_list_type must be 0 or 1")
-    (weight,), (scale,), counted = call["weight"], call["weight_scale"], call["group_list_type"] == 1
+    (weight,), (scale,), counted = (
+        call["weight"],
+        call["weight_scale"],
+        call["group_list_type"] == 1,
+    )
     modes = call["dequant_mode"] or _PER_TOKEN, call["quant_mode"] or _PER_TOKEN
     call.simulate_only(modes in ((_PER_TOKEN,) * 2, (_MX,) * 2), f"the modes {modes}")
     call.simulate_only(call["dequant_dtype"] in (None, 0, 6), "a dequant_dtype other than float32")

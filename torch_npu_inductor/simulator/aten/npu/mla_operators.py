@@ -74,7 +74,9 @@ def _normalise_and_cache(call: VendorCall) -> tuple[Tensor, ...]:
     caches = call["k_cache"], call["ckv_cache"]
     for cache, width in zip(caches, (_ROTATED, _LATENT), strict=True):
         fits = (cache.shape[2:], cache.dtype) == ((1, width), kv.dtype)
-        call.require(fits, f"a cache must have kv's dtype, and the shape (blocks, size, 1, {width})")
+        call.require(
+            fits, f"a cache must have kv's dtype, and the shape (blocks, size, 1, {width})"
+        )
     rows = [kv.new_empty(*kv.shape[:3], width) for width in (_ROTATED, _LATENT)]
     kept, targets = snapshot(call.arguments), snapshot(rows if call["is_output_kv"] else [])
     ranges = ranges_of(kept["kv"], kept["cos"], kept["sin"], targets)

@@ -161,7 +161,9 @@ def _check_attention(call: VendorCall) -> None:
     call.simulate_only(layout in _LAYOUTS, f"the layout {layout}")
     call.simulate_only(mode in _MODES, f"mode {mode}")
     if layout != "TND":
-        call.simulate_only(mode != _BAND and not call["softmax_lse_flag"], f"a band or softmax_lse in {layout}")
+        call.simulate_only(
+            mode != _BAND and not call["softmax_lse_flag"], f"a band or softmax_lse in {layout}"
+        )
     call.require(query.dtype in (float16, bfloat16), "query must be float16 or bfloat16")
     call.simulate_only(key.dtype == value.dtype == query.dtype, "a quantised cache")
     call.simulate_only(key.shape == value.shape, "a value shaped unlike key")
