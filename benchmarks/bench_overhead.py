@@ -9,12 +9,15 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_npu_inductor
 from catlass_templates import MatmulConfig, Problem
@@ -28,6 +31,10 @@ from torch_npu_inductor.toolchain import dispatch
 
 CALLS, ROUNDS, IMPORTS = 200, 21, 3
 SIDE = 16
+IDLE = """
+__global__ __vector__ void idle(const __gm__ half* x, const __gm__ half* w, __gm__ half* y,
+                                int64_t n, float scale) {}
+"""
 
 # The package comes first, so it pays for the standard modules that torch would load anyway.
 IMPORTING = """
@@ -65,6 +72,26 @@ def eager_call(
         assert function(*inputs).cpu().ge(SIDE).all()
     assert results.report()[-1].reason is None, "ATen ran in the kernel's place"
     return partial(function, *inputs)
+
+
+def users_calls(x: torch.Tensor) -> dict[str, Callable[[], object]]:
+    """Of a kernel with three tensors and two numbers."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "idle.cpp")
+        path.write_text(IDLE)
+        kernel = torch_npu_inductor.load_kernel(path, "idle")
+        tuned = torch_npu_inductor.autotune(path, "idle", [{"blocks": 1}], "n")
+    w, y = x.clone(), x.clone()
+    traced = make_fx(lambda x, w, y: kernel[1](x, w, y, SIDE, 0.5))(x, w, y)
+    [operator] = (node.target for node in traced.graph.nodes if node.op == "call_function")
+    name = operator.name().partition("::")[2]
+    return {
+        "load_kernel, compiled": lambda: getattr(torch.ops.ascend_c, name).launch(
+            1, x, w, y, SIDE, 0.5
+        ),
+        "load_kernel, eager": lambda: kernel[1](x, w, y, SIDE, 0.5),
+        "autotune, eager": lambda: tuned(x, w, y, SIDE, 0.5),
+    }
 
 
 def passing_on_us(device: DeviceManager, x: torch.Tensor) -> float:
@@ -120,6 +147,7 @@ def main() -> None:
         "eager addmm": eager_call(torch.addmm, bias, x, w),
         "eager matmul, FRACTAL_NZ": eager_call(torch.matmul, x, in_fractals(w).T),
     }
+    calls |= users_calls(x)
     calls["torch_npu allocating a result"] = partial(torch.empty_like, x)
     states = [True, False] if device.simulated else [False]
     print("Host time, and times a 1×1 torch.mm on the CPU (target for a launch: at most 1.5)")

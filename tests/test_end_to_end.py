@@ -46,6 +46,15 @@ def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     assert products_on_catlass("addmm", done.stdout) == 1  # The head's, which sums over chunks.
 
 
+@pytest.mark.thorough
+def test_a_users_kernels_are_tuned_in_training_and_replayed_strictly():
+    tuned, replayed = run_python("-u", ROOT / "examples" / "own_kernel.py").stdout.split("Again")
+    winners = re.findall(r"(rms_norm\w*<\d>\[\d+\]) .* measured", tuned)
+    assert len(winners) == 2 and "rms_norm_backward" in winners[1]
+    assert re.findall(r"(rms_norm\w*<\d>\[\d+\]) .* cached", replayed) == winners
+    assert "The losses match" in tuned and "The losses match" in replayed
+
+
 @pytest.mark.simulator
 @pytest.mark.thorough
 def test_the_example_runs_from_a_built_wheel(tmp_path):

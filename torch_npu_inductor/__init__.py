@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch_npu_inductor.loss.log_probs import linear_log_probs
     from torch_npu_inductor.loss.models import fuse_loss
     from torch_npu_inductor.ops.main_grad import npu_matmul_add_fp32
-    from torch_npu_inductor.workbench import load_kernel
+    from torch_npu_inductor.workbench import autotune, load_kernel
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "NPUDeviceBenchmarkMixin",
     "Settings",
     "TuningResult",
+    "autotune",
     "compare",
     "device",
     "disable",
@@ -43,6 +44,7 @@ __all__ = [
 _HOMES = {
     "Comparison": "comparison",
     "NPUDeviceBenchmarkMixin": "inductor.benchmarking",
+    "autotune": "workbench",
     "compare": "comparison",
     "fuse_loss": "loss.models",
     "linear_log_probs": "loss.log_probs",

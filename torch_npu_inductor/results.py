@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Backend = Literal["catlass", "aten", "triton"]
+Backend = Literal["catlass", "aten", "triton", "ascendc"]
 Source = Literal["measured", "cached", "predicted", "untuned"]
 
 
@@ -35,6 +35,9 @@ class TuningResult:
 
     Matmuls that one kernel computes together have one result: `weights` has the columns of each,
     and `n` is their sum.
+
+    For a kernel from `autotune`, `backend` is "ascendc", `arguments` has the shapes and the key,
+    m, n and k are 0, and `reason` says why it runs untuned.
     """
 
     op: str
@@ -53,6 +56,7 @@ class TuningResult:
     candidates: tuple[Candidate, ...] = ()
     ranges: tuple["TuningResult", ...] = ()
     weights: tuple[int, ...] = ()
+    arguments: str = ""
 
     @property
     def aten_time_us(self) -> float | None:
@@ -101,5 +105,5 @@ def amend(place: int, result: TuningResult) -> None:
 
 
 def report() -> list[TuningResult]:
-    """One entry for each matmul that this process has compiled or tuned for `npu`, in order."""
+    """One entry for each problem that this process has compiled or tuned for `npu`, in order."""
     return list(_compiled)

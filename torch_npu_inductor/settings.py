@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -76,6 +76,7 @@ def _is_count(value: object) -> bool:
 
 
 _chosen: Settings | None = None
+_watchers: list[Callable[[], None]] = []
 
 
 def current() -> Settings:
@@ -107,6 +108,13 @@ def use(settings: Settings | None) -> None:
     """None goes back to the environment's."""
     global _chosen
     _chosen = settings
+    for watcher in _watchers:
+        watcher()
+
+
+def watch(changed: Callable[[], None]) -> None:
+    """Has `changed` called at each `enable()` and `disable()`."""
+    _watchers.append(changed)
 
 
 def _from_environment() -> dict[str, Any]:

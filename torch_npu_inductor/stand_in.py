@@ -12,6 +12,8 @@ class StandIn(Protocol):
 
     def results_needed(self) -> AbstractContextManager[object]: ...
 
+    def findings(self) -> AbstractContextManager[list[str]]: ...
+
 
 current: StandIn
 """The simulator sets it as it starts. On a card there is none."""

@@ -1,5 +1,6 @@
-// A Python module that packs launches, and repeats them for compiled graphs. It keeps clear of the
+// A Python module that packs launches, and repeats them. It keeps clear of the
 // dispatcher's headers, which take three times as long to compile.
+#include "dispatch/any_call.h"
 #include "dispatch/packed_launch.h"
 #include "dispatch/python.h"
 
@@ -28,6 +29,8 @@ std::vector<int64_t> Integers(PyObject* tuple) {
   return values;
 }
 
+// `kAny` is for the kernels of `load_kernel`, here and below. The others are matmuls.
+template <bool kAny>
 bool Read(Arguments values, Signature& signature) {
   for (PyObject* value : values) {
     if (PyObject_TypeCheck(value, tensor_type)) {
@@ -36,11 +39,11 @@ bool Read(Arguments values, Signature& signature) {
       signature.Add(value == Py_None ? kNone : kInteger, value == Py_True);
     } else if (PyFloat_Check(value)) {
       signature.AddReal(PyFloat_AS_DOUBLE(value));
-    } else {
+    } else if (!kAny || !AddByValue(value, signature)) {
       return false;
     }
   }
-  return signature.AddCurrentStream();
+  return (!kAny || AddMemories(signature)) && signature.AddCurrentStream();
 }
 
 bool EnqueueWithoutGil(const PackedLaunch& launch, const Tensors& tensors) {
@@ -78,23 +81,27 @@ PyObject* Enqueue(PyObject*, Arguments given) {
   return PyBool_FromLong(EnqueueWithoutGil(*Held<const PackedLaunch>(given[0]), tensors));
 }
 
+template <bool kAny>
 PyObject* LaunchIfKnown(PyObject* launches, Arguments given) {
   Signature signature;
-  if (!Read(given, signature)) Py_RETURN_FALSE;
+  if ((kAny && IsIntercepted()) || !Read<kAny>(given, signature)) Py_RETURN_FALSE;
   const std::optional<SharedLaunch> launch = Held<Launches>(launches)->Find(signature.words);
-  return PyBool_FromLong(launch && EnqueueWithoutGil(**launch, signature.tensors));
+  if (!launch || (kAny && !CountWrites(**launch, signature.tensors))) Py_RETURN_FALSE;
+  return PyBool_FromLong(EnqueueWithoutGil(**launch, signature.tensors));
 }
 
+template <bool kAny>
 PyObject* NewLaunches(PyObject*, Arguments) {
-  static PyMethodDef definition = Define<LaunchIfKnown>("launch_if_known");
+  static PyMethodDef definition = Define<LaunchIfKnown<kAny>>("launch_if_known");
   PyObject* launches = Wrap(std::make_shared<Launches>());
   PyObject* function = PyCFunction_New(&definition, launches);
   Py_DECREF(launches);
   return function;
 }
 
+template <bool kAny>
 PyObject* Remember(PyObject*, Arguments given) {
-  if (Signature signature; Read(given.slice(2), signature)) {
+  if (Signature signature; Read<kAny>(given.slice(2), signature)) {
     Held<Launches>(PyCFunction_GetSelf(given[0]))
         ->Put(signature.words, Held<const PackedLaunch>(given[1]));
   }
@@ -107,9 +114,14 @@ PyObject* Remember(PyObject*, Arguments given) {
 PyMODINIT_FUNC PyInit_npu_inductor_launches() {
   using namespace npu_inductor;
   static PyMethodDef functions[] = {
-      Define<Start>("start"),       Define<Pack>("pack"),
-      Define<Enqueue>("enqueue"),   Define<NewLaunches>("new_launches"),
-      Define<Remember>("remember"), {},
+      Define<Start>("start"),
+      Define<Pack>("pack"),
+      Define<Enqueue>("enqueue"),
+      Define<NewLaunches<false>>("new_launches"),
+      Define<NewLaunches<true>>("new_launches_of_any"),
+      Define<Remember<false>>("remember"),
+      Define<Remember<true>>("remember_any"),
+      {},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "npu_inductor_launches", nullptr, -1,
                                functions};

@@ -45,8 +45,7 @@ def test_a_kernel_that_names_no_cores_is_given_those_asked_for(tmp_path):
     ids=["starter", "loss", "rotary", "counters"],
 )
 def test_a_kernel_and_its_launch_compile_for_both_sides(kernel, side):
-    as_a_kernel = "#undef __global__\n#define __global__ __attribute__((global))\n"
-    text = as_a_kernel + source_of(*kernel, "vector", True)[0].text
+    text = source_of(*kernel, "vector", True)[0].text
     assert device_rules.violations(text, A2.arch, side)[0] == []
 
 

@@ -35,6 +35,14 @@ def test_autotuning_runs_on_the_simulated_clock():
     assert set(tuned.configs_timings) == set(configs)
 
 
+def test_do_bench_gives_the_simulated_time():
+    def milliseconds(count):
+        x = torch.ones(count, device="npu")
+        return triton.testing.do_bench(lambda: x + x, warmup=0.01, rep=0.05)
+
+    assert 0 < milliseconds(8) < milliseconds(1 << 22) < 1
+
+
 @pytest.mark.parametrize("device", ["cpu", "npu:1"])
 def test_a_tensor_that_is_elsewhere_is_refused(device):
     x = torch.ones(8, device="npu")

@@ -206,6 +206,16 @@ def command(*words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
+# As the first release's manual launched it.
+UNTUNED = """
+import torch
+from torch_npu_inductor import load_kernel
+x, weight, y = (torch.ones(shape).half().npu() for shape in ((256, 64), 64, (256, 64)))
+load_kernel("norm/kernel.cpp", "rms_norm")[48](x, weight, y.zero_(), 256, 64, 1e-6)
+assert y.cpu().eq(1).all()
+"""
+
+
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -215,8 +225,9 @@ def script(tmp_path, monkeypatch):
 
 def test_a_new_rms_norm_agrees_with_torch_and_has_a_timeline(script):
     checked = command("check", script)
-    assert (checked.exit_code, checked.stdout.count("agrees with torch")) == (0, 3)
-    assert "3 of rms_norm; no findings" in checked.stdout
+    assert (checked.exit_code, checked.stdout.count("agrees with torch")) == (0, 2)
+    assert re.search(r"of rms_norm<\d>, .* of rms_norm_backward<\d>; no findings", checked.stdout)
+    script.write_text(UNTUNED)
     traced = json.loads(command("trace", script, "--json").stdout)
     assert {load["pipe"] for load in traced["pipes"]} >= {"vector MTE2", "vector V", "vector MTE3"}
     assert "kernel.cpp:" in script.parent.with_name("trace.json").read_text()
@@ -225,12 +236,51 @@ def test_a_new_rms_norm_agrees_with_torch_and_has_a_timeline(script):
 def test_check_names_the_line_though_the_script_then_fails(script):
     kernel = script.with_name("kernel.cpp")
     kernel.write_text(kernel.read_text().replace("out_.FreeTensor(result);", ""))
+    script.write_text(UNTUNED)
     checked = command("check", script, "--json")
     result = json.loads(checked.stdout)
     finding = result["findings"][0]
     assert (checked.exit_code, finding["kind"], finding["file"]) == (1, "queue", str(kernel))
-    assert "out_.AllocTensor" in kernel.read_text().splitlines()[finding["line"] - 1]
+    assert "out_.template AllocTensor" in kernel.read_text().splitlines()[finding["line"] - 1]
     assert "AssertionError" in result["error"]
+
+
+FOR_NO_CARD = """\
+#include "kernel_operator.h"
+#include <algorithm>
+inline float Twice(float x) { return x + x; }
+__global__ __aicore__ void sloppy(__gm__ float* y, uint32_t n, float x) {
+  const float allowed = half(0.5) + sqrt(x) + [](float x) __aicore__ { return x; }(2u);
+  if (x < 0) printf("%f", x);
+  float sum = x * 0.1;
+  sum += n;
+  *y = sum + allowed;
+}
+__aicore__ void Others(__gm__ float* y) {
+  *y = Twice(*y);
+  float* plain = y;
+}
+void launch(float* y, void* stream) { sloppy<<<1, 64, stream>>>(y, 1u, 1.0f); }
+"""
+WITH_A_WRONG_CONFIG = """
+import torch
+from torch_npu_inductor import autotune, load_kernel
+x = torch.ones(16).npu()
+load_kernel("sloppy.cpp", "sloppy")
+autotune({path!r}, "copy", [dict(blocks=1), dict(blocks=2)], [], outputs="y")(x, x.clone())
+"""
+
+
+def test_check_names_what_a_card_would_not_compile_and_rejected_configs(script, kernels):
+    (source := script.parent.with_name("sloppy.cpp")).write_text(FOR_NO_CARD)
+    script.write_text(WITH_A_WRONG_CONFIG.format(path=str(kernels)))
+    checked = command("check", script, "--json")
+    *refused, config = json.loads(checked.stdout)["findings"]
+    assert {(each["kind"], each["file"]) for each in refused} == {("compiler", str(source))}
+    expected = {7: "a double", 8: "float and unsigned", 12: "call to host function", 13: "__gm__"}
+    assert {each["line"] for each in refused} == set(expected)
+    assert all(expected[each["line"]] in each["report"] for each in refused)
+    assert (checked.exit_code, config["kind"], config["kernel"]) == (1, "config", "copy[1]")
 
 
 def test_a_script_that_launches_nothing_does_not_pass(tmp_path):

@@ -146,11 +146,11 @@ def test_a_write_spoils_a_saved_tensor_and_a_read_does_not(gather, mode):
         spoilt.backward()
 
 
-def test_a_write_between_compiled_graphs_counts_too(gather):
-    graphs, y = [], ones()
-    launch = torch.compile(lambda x: gather(x, y, None, 1), backend=lambda *g: graphs.append(g))
+def test_a_write_in_a_compiled_graph_counts_too(gather):
+    y = ones()
+    launch = torch.compile(lambda x: gather(x, y, None, 1), backend="aot_eager", fullgraph=True)
     launch(ones() * 2)
-    assert (y.tolist(), y._version, graphs) == ([2] * 4, 1, [])
+    assert y.tolist() == [2] * 4 and y._version > 0
 
 
 def test_writes_says_that_the_rest_are_only_read(path, gather):
@@ -223,3 +223,21 @@ def test_a_files_text_stays_as_it_was_written(tmp_path, note, encoding):
     text = f'//{note}\n__global__ void a() {{ printf("{note} "); }}\n'
     (tmp_path / "a.cpp").write_bytes(text.encode(encoding))
     assert source_of(tmp_path / "a.cpp", "a", "vector", True)[0].text.count(note) == 2
+
+
+def test_a_signature_that_is_known_is_checked_as_a_new_one(gather):
+    x, spare = ones(8), ones()
+    for _ in range(2):
+        gather(x[:4], x[4:], spare, 1)
+    assert spare._version == 2
+    with torch.inference_mode():
+        inferred = ones()
+    for y in x[1:5], freed(), inferred, ones(requires_grad=True):
+        with pytest.raises(BadArgument):
+            gather(x[:4], y, spare, 1)
+    for step in 1.0, 2**64 + 1, -(2**64) + 1:
+        with pytest.raises(BadArgument):
+            gather(x[:4], x[4:], spare, step)
+    with forward_ad.dual_level(), pytest.raises(NoDerivative, match="tangent"):
+        gather(forward_ad.make_dual(ones(), ones()), ones(), spare, 1)
+    assert spare._version == 2

@@ -16,6 +16,7 @@ from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.tuning.measurements import best_kernel
 from torch_npu_inductor.tuning.store import Entry, Platform, differences
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
+from torch_npu_inductor.tuning.store.kernel_call import ONLY_ITS_PROGRAM_TUNES, KernelCall
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile, open_tuning_file
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def _retune(
     with tables.progress(title, len(doubtful)) as advance:
         for entry, here in doubtful:
             if (old := entry.measurements) and not _is_replaced(file, entry, here):
+                assert not isinstance(entry.problem, KernelCall)
                 as_before = dataclasses.replace(settings, warm_l2=here["l2"] == "warm")
                 hf32 = first_matmul(entry.problem).allow_hf32
                 torch.get_device_module("npu").matmul.allow_hf32 = hf32
@@ -109,6 +111,8 @@ def _why_not_raced(entry: Entry, manager: "DeviceManager") -> str | None:
 
     problem, found = entry.problem, entry.measurements
     assert found is not None
+    if isinstance(problem, KernelCall):
+        return ONLY_ITS_PROGRAM_TUNES
     if first_matmul(problem).op not in operators():
         return "this release has no such operator"
     if reason := operator_for(problem).why_not(problem):

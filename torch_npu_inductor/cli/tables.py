@@ -36,7 +36,7 @@ def wide_console() -> Console:
 
 def shape_of(result: TuningResult) -> str:
     batch = f"{result.batch} of " if result.batch > 1 else ""
-    return f"{batch}{result.m}×{result.n}×{result.k}"
+    return result.arguments or f"{batch}{result.m}×{result.n}×{result.k}"
 
 
 def microseconds(time_us: float | None) -> str:
@@ -91,14 +91,15 @@ def print_results(
     for name in numbers:
         table.add_column(titles.get(name, name), justify="right", no_wrap=True)
     table.add_column("source", no_wrap=True)
-    reasons: dict[str, list[str]] = {}
+    reasons: dict[tuple[str, str], list[str]] = {}
     for number, (row, (result, *_)) in enumerate(zip(rows, folded.values(), strict=True), 1):
         table.add_row(str(number), *(row[name] for name in (*texts, *numbers, "source")))
         if result.reason:
-            reasons.setdefault(result.reason, []).append(str(number))
+            runner = "An untuned config" if result.backend == "ascendc" else "ATen"
+            reasons.setdefault((runner, result.reason), []).append(str(number))
     console.print(table)
-    for reason, places in reasons.items():
-        console.print(f"ATen runs {', '.join(places)}: {reason}", markup=False)
+    for (runner, reason), places in reasons.items():
+        console.print(f"{runner} runs {', '.join(places)}: {reason}", markup=False)
 
 
 def _unit(simulated: bool) -> str:

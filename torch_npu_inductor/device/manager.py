@@ -104,6 +104,10 @@ class DeviceManager:
         """Has the work inside it computed, even where the simulator was told only to time work."""
         return stand_in.current.results_needed() if self.simulated else contextlib.nullcontext()
 
+    def findings(self) -> AbstractContextManager[list[str]]:
+        """Once it ends, the list has what the simulator's checks found in the kernels inside it."""
+        return stand_in.current.findings() if self.simulated else contextlib.nullcontext([])
+
     def outside_captures(self) -> AbstractContextManager[object]:
         """Frees this thread from what other threads' graph captures forbid."""
         if self.device.type != "npu":

@@ -26,13 +26,12 @@ from torch_npu_inductor.settings import Settings
 from torch_npu_inductor.tuning import identity, size_ranges, switches
 from torch_npu_inductor.tuning.measure import turn
 from torch_npu_inductor.tuning.measure.bench import FAILED_TO_RUN
-from torch_npu_inductor.tuning.offer import Offer
+from torch_npu_inductor.tuning.offer import DETERMINISTIC, Offer
 from torch_npu_inductor.tuning.store import differences
 from torch_npu_inductor.tuning.store.tuning_file import open_tuning_file
 from torch_npu_inductor.tuning.tunables import tunable_for
 from torch_npu_inductor.tuning.tuner import Decision, Tuner, as_asked
 
-_DETERMINISTIC = "deterministic algorithms are on, which forbids choosing by measurement"
 _HELD_UP = "another thread is tuning it, and waits for its own stream"
 _MOST_UNTUNED_REPORTED = 256
 # A tuning that a passing trouble ended is tried again when this much more memory is free.
@@ -151,7 +150,7 @@ class Winners:
         if why_not and may_pass_over and self._remoteness(bucket, manager) == math.inf:
             return self._passed_over(bucket, manager, why_not)
         if offer.needs_rows_alike and self._settings.mode == "tune":
-            why_not = _DETERMINISTIC
+            why_not = DETERMINISTIC
         return self._once(bucket, manager, dataclasses.replace(offer, why_only_stored=why_not))
 
     def _has_own_entry(

@@ -47,6 +47,7 @@ class Declaration(NamedTuple):
     cores: Cores | None
     parameters: list[str]
     is_template: bool
+    has_defaults: bool = False  # For all of a template's parameters.
 
 
 def code_of(text: str) -> str:
@@ -61,8 +62,10 @@ def kernels_in(text: str) -> dict[str, Declaration]:
         has_body = code[end + 1 : end + _QUALIFIERS_WITHIN].lstrip().startswith("{")
         body = code[end : _closing(code, code.index("{", end))] if has_body else ""
         parameters = [_last_name(each) for each in _split(code[found.end() : end])]
-        cores, is_template = _cores(qualifiers, body), bool(re.search(r"\btemplate\b", qualifiers))
-        kernels[found[1]] = Declaration(found[1], cores, parameters, is_template)
+        cores, template = _cores(qualifiers, body), re.search(r"\btemplate\s*<", qualifiers)
+        listed = template and qualifiers[template.end() : _closing(qualifiers, template.end() - 1)]
+        has_defaults = all("=" in each for each in _split(listed or "")) and bool(listed)
+        kernels[found[1]] = Declaration(found[1], cores, parameters, bool(template), has_defaults)
     return kernels
 
 

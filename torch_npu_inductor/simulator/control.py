@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -91,6 +92,7 @@ class _NativeFaults(ctypes.Structure):
 
 
 active_faults = Faults()
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -113,11 +115,13 @@ def is_timing_only() -> bool:
 @contextlib.contextmanager
 def results_unused() -> Iterator[None]:
     """Like `timing_only`, for this thread's launches alone."""
+    before, _thread.results_unused = getattr(_thread, "results_unused", False), True
     runtime.load().npuSimSetResultsUnused(True)
     try:
         yield
     finally:
-        runtime.load().npuSimSetResultsUnused(False)
+        _thread.results_unused = before
+        runtime.load().npuSimSetResultsUnused(before)
 
 
 def counters(device: "torch.device | str | int" = 0) -> Counters:

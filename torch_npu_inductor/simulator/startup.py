@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch_npu_inductor import stand_in
@@ -30,6 +31,15 @@ class Simulator:
         from torch_npu_inductor.simulator import control
 
         return control.timing_only(False) if control.is_timing_only() else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def findings(self) -> Iterator[list[str]]:
+        from torch_npu_inductor.simulator import ascendc
+
+        found: list[str] = []
+        with ascendc.simulate(checks=True, collect=True) as runs:
+            yield found
+        found += (str(finding) for run in runs for finding in run.findings)
 
 
 def before_torch_npu() -> None:

@@ -17,6 +17,7 @@ class WholeFile:
     cores: Kind
     include_dirs: tuple[str, ...]
     auto_sync: bool
+    path: str = ""
 
 
 Source = KernelSource | WholeFile

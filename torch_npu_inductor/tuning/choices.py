@@ -1,4 +1,4 @@
-"""The ways to compute a matmul that can be timed. Each can be sent to a worker."""
+"""The ways to compute a problem that can be timed. Each can be sent to a worker."""
 
 import contextlib
 import functools
@@ -34,11 +34,22 @@ class Choice(ABC):
         return ChoiceFields(self.backend)
 
     def build(self) -> None:  # noqa: B027
-        """Compiles it into the cache, if it needs compiling. Raises `CompileError`."""
+        """Compiles it into the cache, if need be. Raises `CompileError` or `Rejected`."""
 
     @abstractmethod
     def bind(self, problem: Computation, tensors: Tensors) -> AbstractContextManager[Launch]:
         """Loads it, for as long as the context lasts, and gives the call that launches it."""
+
+
+class BuiltChoice(Choice):
+    """A kernel that is built here. `key` is that of its binary, once it has been."""
+
+    key: str | None
+
+    @property
+    @abstractmethod
+    def binary(self) -> object:
+        """Its `repr` says what a verification holds for."""
 
 
 @dataclass(unsafe_hash=True)
@@ -59,9 +70,7 @@ class VendorChoice(Choice):
 
 
 @dataclass(unsafe_hash=True)
-class CatlassChoice(Choice):
-    """`key` is that of its binary, once it has been built."""
-
+class CatlassChoice(BuiltChoice):
     source: KernelSource
     chip: Chip
     template: str | None = None

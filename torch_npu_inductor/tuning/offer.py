@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch_npu_inductor.tuning.choices import Choice
 from torch_npu_inductor.tuning.store.coverage import WayIn
 
+DETERMINISTIC = "deterministic algorithms are on, which forbids choosing by measurement"
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -29,4 +31,4 @@ class Offer:
 
 
 class Untuned(Exception):
-    """Why a problem stays on ATen for now."""
+    """Why a problem has no winner for now."""

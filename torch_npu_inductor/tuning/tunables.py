@@ -13,7 +13,7 @@ from torch_npu_inductor.tuning.choices import Choice, VendorChoice
 from torch_npu_inductor.tuning.generated import NormFirst, UnfusedPair
 from torch_npu_inductor.tuning.offer import Offer
 from torch_npu_inductor.tuning.store.tuning_file import TuningFile
-from torch_npu_inductor.tuning.tunable import Tunable
+from torch_npu_inductor.tuning.templated import Templated
 
 _UNFUSED_WITHOUT_GRADIENTS = (
     "it is not fused where no values are saved, and must give the same bits"
@@ -29,7 +29,7 @@ def tunable_for(
     offer: Offer,
     winner_of: WinnerOf = lambda *_: None,
     records: bool = True,
-) -> Tunable:
+) -> Templated:
     if first_matmul(problem).batch_invariant:  # No race may decide whether it is fused.
         offer = dataclasses.replace(offer, aten=False, triton=False, others=(), must_fuse=True)
     if isinstance(problem, Problem) and not problem.epilogue:
@@ -46,7 +46,7 @@ def tunable_for(
     return TunableFusion(fusion, manager, offer, winner_of)
 
 
-class TunableMatmul(Tunable):
+class TunableMatmul(Templated):
     def __init__(self, problem: Problem, manager: DeviceManager, offer: Offer) -> None:
         super().__init__(problem, manager, offer, VendorChoice.of(problem))
 
@@ -67,11 +67,11 @@ class TunableMatmul(Tunable):
             rows = size_ranges.serving(sizes_of_m if way_in == "eager" else (), each.m) * each.batch
             return each.dtype, rows, each.n, each.k
 
-        stored = (x for entry in file.entries() for x in Fusion.of(entry.problem).matmuls)
+        stored = (matmul for fusion in file.fusions() for matmul in fusion.matmuls)
         return sizes(problem) not in map(sizes, stored)
 
 
-class TunableFusion(Tunable):
+class TunableFusion(Templated):
     """Strict mode never asks for one: without an entry, its matmuls run one by one."""
 
     def __init__(
@@ -98,7 +98,7 @@ class TunableFusion(Tunable):
         }
 
 
-class TunableCall(Tunable):
+class TunableCall(Templated):
     """A fusion for which the vendor has one operator. Without an entry, that runs."""
 
     def baseline(self) -> list[Choice]:

@@ -20,7 +20,7 @@ from torch_npu_inductor.results import Source, TuningResult
 from torch_npu_inductor.runtime.build_failures import Unverified, warn_of_lost_winner, warn_of_setup
 from torch_npu_inductor.settings import Settings, is_batch_invariant
 from torch_npu_inductor.tuning import identity, switches
-from torch_npu_inductor.tuning.choices import CatlassChoice, Choice
+from torch_npu_inductor.tuning.choices import BuiltChoice, CatlassChoice, Choice
 from torch_npu_inductor.tuning.measure.benchmark import Isolation
 from torch_npu_inductor.tuning.measure.stopwatch import flush_bytes
 from torch_npu_inductor.tuning.measure.turn import turn_on
@@ -30,9 +30,11 @@ from torch_npu_inductor.tuning.rounds import measure
 from torch_npu_inductor.tuning.store import Entry, Platform, Store, differences, key_of
 from torch_npu_inductor.tuning.store.disk_cache import DiskCache
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem, KernelCall
 from torch_npu_inductor.tuning.store.ranks import OtherRanks
 from torch_npu_inductor.tuning.store.tuning_file import StaleEntryWarning, open_tuning_file
 from torch_npu_inductor.tuning.stored_winners import trusted_winner, verify_once
+from torch_npu_inductor.tuning.templated import Templated
 from torch_npu_inductor.tuning.tunable import Tunable
 from torch_npu_inductor.tuning.tunables import tunable_for
 
@@ -40,7 +42,7 @@ _IN_CAPTURE = "it was first met while a graph was being captured; run it once be
 
 
 class NotTuned(Error, LookupError):
-    """Strict mode met a matmul that the tuning file has no winner for."""
+    """Strict mode met a problem that the tuning file has no winner for."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Tuner:
         is_guest: bool = False,
     ) -> None:
         self.is_repeatable = True
-        self.looked_up: set[Computation] = set()
+        self.looked_up: set[AnyProblem] = set()
         self._settings = settings
         self._cache = cache or DiskCache(None)
         self._isolation = isolation
@@ -85,11 +87,13 @@ class Tuner:
         self._unreported_seconds: dict[str, float] = {}
 
     @classmethod
-    def as_switched(cls, settings: Settings) -> "Tuner":
+    def as_switched(cls, settings: Settings, on_one_device: bool = False) -> "Tuner":
         """With the cache, workers and sharing that Inductor's switches ask for."""
         ranks = OtherRanks.of_this_job() if switches.shares_tuning() else None
-        cache = DiskCache(switches.cache_folder())
-        return cls(settings, cache, switches.isolation(), ranks=ranks, is_guest=True)
+        cache, isolation = DiskCache(switches.cache_folder()), switches.isolation()
+        if on_one_device:
+            isolation = dataclasses.replace(isolation, all_devices=False)
+        return cls(settings, cache, isolation, ranks=ranks, is_guest=True)
 
     def tune(
         self, problem: Computation, device: torch.device | str, offer: Offer | None = None
@@ -110,6 +114,13 @@ class Tuner:
         self._last_winners[problem] = decision.kernel
         return decision
 
+    def decide(self, tunable: Tunable) -> Decision:
+        """For what is no matmul. Its caller remembers the decision."""
+        try:
+            return self._decide(tunable)
+        except Untuned as why:
+            return Decision(tunable.untuned(str(why)))
+
     def tune_if_unclaimed(self, problem: Computation, device: torch.device, offer: Offer) -> None:
         """Does this rank's part of a shared tuning, without waiting for any other."""
         problem = as_asked(problem)
@@ -124,7 +135,7 @@ class Tuner:
 
     def retune(self, entry: Entry, device: torch.device) -> TuningResult:
         """Measures an entry's problem again, its kernels too, and adds a new entry to the file."""
-        assert entry.measurements is not None
+        assert entry.measurements is not None and not isinstance(entry.problem, KernelCall)
         tunable = self._tunable(entry.problem, DeviceManager(device), Offer(triton=False))
         best = best_kernel(entry.measurements)
         old = tunable.rebuilt(best, entry.measurements.choices[best]) if best else None
@@ -160,10 +171,7 @@ class Tuner:
         if offer.why_only_stored:
             raise Untuned(offer.why_only_stored)
         if mode == "strict" and file and tunable.could_be_in(file, self._settings.dynamic_m):
-            raise NotTuned(
-                f"No winner for {problem.label}: {why_not}. Record it with "
-                "NPU_INDUCTOR_MODE=record, then run `npu-inductor tune FILE -o FILE` on this chip."
-            )
+            raise NotTuned(f"No winner for {problem.label}: {why_not}. {tunable.how_to_tune}")
         if mode == "record" and file and not file.entries_of(problem):
             self._write(Entry(problem))
         if mode not in ("tune", "predict"):
@@ -174,14 +182,11 @@ class Tuner:
             raise Untuned(self._lost(error)) from None
 
     def _predicted(self, tunable: Tunable) -> Decision:
-        for name, config in tunable.configs.items():
-            if (time_us := tunable.predicted_us(name)) is not None:
-                kernel = tunable.catlass(tunable.as_needed(config), tunable.owner(config))
-                kernel.build()
-                name = kernel.name
-                guess = Measurements(name, {name: time_us}, choices={name: kernel.fields})
-                return Decision(tunable.result(guess, name, "predicted"), kernel)
-        raise Untuned("predict mode measures nothing, and no kernel for it has a cost model")
+        kernel, time_us = tunable.predicted()
+        kernel.build()
+        name = kernel.name
+        guess = Measurements(name, {name: time_us}, choices={name: kernel.fields})
+        return Decision(tunable.result(guess, name, "predicted"), _if_ours(kernel))
 
     def _measured(self, tunable: Tunable) -> Decision:
         search = self._search(tunable)
@@ -204,14 +209,17 @@ class Tuner:
             tunable.result(measurements, winner, source),
             measurements.choices.get(winner),
         )
-        if fields is None or fields.backend != "catlass" or fields.unfused:
+        if fields is None or fields.backend not in ("catlass", "ascendc") or fields.unfused:
             return Decision(result), False
         kernel, is_rebuilt = trusted_winner(
             tunable, winner, fields, is_stale, self._cache, self._isolation_for(tunable)
         )
         if kernel.name != winner and tunable.offer.needs_rows_alike:
             result = dataclasses.replace(result, time_us=measurements.times_us.get(kernel.name))
-        return Decision(dataclasses.replace(result, kernel=kernel.name), kernel), is_rebuilt
+        # A user's kernel has its path in its binary, so that it is another wherever it is moved.
+        ours = _if_ours(kernel)
+        result = dataclasses.replace(result, kernel=kernel.name)
+        return Decision(result, ours), is_rebuilt and ours is not None
 
     def _from_file(self, tunable: Tunable) -> tuple[Decision | None, str]:
         """The tuning file's decision, or why it has none."""
@@ -227,10 +235,12 @@ class Tuner:
             return None, _ignored(f"its entry in {file.path} is for {'; '.join(hard)}")
         unasked = tunable.policy.backends - set(entry.measurements.offered)
         may_measure = self._settings.mode == "tune" and not tunable.offer.why_only_stored
-        if may_measure and (conditions or unasked):
+        has_changed = tunable.has_changed_since(entry.measurements)
+        if may_measure and (conditions or unasked or has_changed):
             return None, f"its entry in {file.path} was measured in another way"
         try:
-            decision, is_rebuilt = self._use(tunable, entry.measurements, "cached", bool(soft))
+            is_stale = bool(soft) or has_changed
+            decision, is_rebuilt = self._use(tunable, entry.measurements, "cached", is_stale)
         except (CompileError, SetupError) as error:
             return None, self._lost(error)
         except Unverified as error:
@@ -326,11 +336,11 @@ class Tuner:
         except torch.OutOfMemoryError:
             pass
         trouble = "the device ran out of memory while tuning"
-        warning = f"{tunable.problem.label} stays on ATen: {trouble}. Free some memory."
+        warning = f"{tunable.problem.label} {tunable.unless_tuned}: {trouble}. Free some memory."
         warnings.warn(warning, stacklevel=1)
         return trouble
 
-    def _tunable(self, problem: Computation, manager: DeviceManager, offer: Offer) -> Tunable:
+    def _tunable(self, problem: Computation, manager: DeviceManager, offer: Offer) -> Templated:
         def winner_of(part: Computation, offer: Offer) -> Choice | None:
             if part not in self._last_winners:
                 self.tune(part, manager.device, offer)
@@ -351,7 +361,7 @@ class Tuner:
         extent = settings.max_candidates, settings.time_budget_s, settings.exhaustive
         offer = tunable.offer
         offered = tunable.offered, offer.others, offer.aten, offer.only_config, offer.has_compiler
-        code = identity.own_code()
+        code = identity.own_code() + tunable.version
         return {**self._platform(tunable), "search": repr((extent, offered)), "code": code}
 
 
@@ -359,7 +369,11 @@ def as_asked(problem: Computation) -> Computation:
     return invariance.held(problem) if is_batch_invariant() else problem
 
 
+def _if_ours(kernel: BuiltChoice) -> CatlassChoice | None:
+    return kernel if isinstance(kernel, CatlassChoice) else None
+
+
 def _ignored(why: str) -> str:
-    message = f"A tuned matmul is ignored, because {why}. Tune it again."
+    message = f"A stored winner is ignored, because {why}. Tune it again."
     warnings.warn(message, StaleEntryWarning, stacklevel=1)
     return why

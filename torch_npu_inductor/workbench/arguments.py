@@ -1,10 +1,8 @@
 """Checks Python values against a kernel's parameters, and packs them as it takes them."""
 
-import ctypes
-import numbers
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +18,7 @@ _FLOATS = {torch.float32: struct.Struct("=f"), torch.float64: struct.Struct("=d"
 
 
 class Packed(NamedTuple):
-    """What follows `CALL`, and the memory of each tensor in it, starting with the written ones."""
+    """What follows `CALL`, and the memory of each tensor in it."""
 
     arguments: bytes
     addresses: Addresses
@@ -30,37 +28,32 @@ class Packed(NamedTuple):
 def pack(values: Sequence[object], parameters: Sequence[Parameter]) -> Packed:
     table, data, memories = b"", b"", dict[int, Memory]()
     for value, parameter in zip(values, parameters, strict=True):
+        parameter.check_type(value)
         span, offset = 0, CALL.size + len(parameters) * _ARGUMENT.size + len(data)
         if not parameter.is_pointer:
             packed = _by_value(value, parameter)
         elif isinstance(value, torch.Tensor):
             memory = memories[offset] = memory_of(value, parameter)
             packed, span = _ADDRESS.pack(memory.address), memory.bytes
-        elif value is None:
-            packed = _ADDRESS.pack(0)
         else:
-            raise parameter.refusal(_type_of(value), "Pass a tensor, or None for a null pointer.")
+            packed = _ADDRESS.pack(0)
         table += _ARGUMENT.pack(lasting(parameter.name), span, offset, parameter.is_written)
         # A kernel's library may read a pointer's worth of any argument.
         data += packed.ljust(round_up(len(packed), _ADDRESS.size), b"\0")
     written = [offset for offset, memory in memories.items() if memory.parameter.is_written]
     offsets = [*written, *(offset for offset in memories if offset not in written)]
-    addresses = Addresses(offsets, range(len(offsets)), len(written))
-    return Packed(table + data, addresses, [memories[offset] for offset in offsets])
+    addresses = Addresses(offsets, [*map([*memories].index, offsets)], len(written))
+    return Packed(table + data, addresses, [*memories.values()])
 
 
-def _by_value(value: object, parameter: Parameter) -> bytes:
+def _by_value(value: Any, parameter: Parameter) -> bytes:
     dtype, refuse = parameter.dtype, parameter.refusal
     if dtype is None:
-        if not isinstance(value, bytes | bytearray | ctypes.Structure):
-            raise refuse(_type_of(value), "Pass a ctypes.Structure, or bytes.")
         packed = bytes(value)
         if len(packed) != parameter.bytes:
             raise refuse(f"{len(packed)} bytes", "Make the two layouts agree.")
     elif dtype.is_floating_point:
-        if not isinstance(value, numbers.Real):
-            raise refuse(_type_of(value), "Pass a Python number.")
-        if torch.finfo(dtype).max < abs(cast(float, value)) < float("inf"):
+        if torch.finfo(dtype).max < abs(value) < float("inf"):
             raise refuse(str(value), "That is out of its range.")
         if dtype in _FLOATS:
             packed = _FLOATS[dtype].pack(value)
@@ -68,8 +61,6 @@ def _by_value(value: object, parameter: Parameter) -> bytes:
             number = torch.tensor([float(value)], dtype=dtype, device="cpu")
             packed = bytes(number.view(torch.uint8).tolist())
     else:
-        if not isinstance(value, numbers.Integral):
-            raise refuse(_type_of(value), "Pass a Python integer.")
         least, most = (
             (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         )
@@ -77,7 +68,3 @@ def _by_value(value: object, parameter: Parameter) -> bytes:
             raise refuse(str(value), f"It must be from {least} to {most}.")
         packed = int(value).to_bytes(parameter.bytes, "little", signed=least < 0)
     return packed
-
-
-def _type_of(value: object) -> str:
-    return f"a value of type {type(value).__name__}"

@@ -23,21 +23,22 @@ class BadKernel(Error, ValueError):
 
 
 def source_of(
-    path: Path, name: str, cores: kernel_text.Kind, auto_sync: bool
+    path: Path, name: str, cores: kernel_text.Kind, auto_sync: bool, text: str | None = None
 ) -> tuple[WholeFile, list[str]]:
-    """What to build, and the names of the kernel's parameters."""
+    """What to build, and the names of the kernel's parameters. `text` is the file's, if read."""
     if not isinstance(cores, str) or cores not in kernel_text.CORES:
         raise BadKernel(f"cores is {cores!r}. Give 'vector', 'cube' or 'mixed'.")
     parts = _NAME.fullmatch(name) if isinstance(name, str) else None
     if not parts:
         raise BadKernel(f"The name is {name!r}. Give one such as 'add' or 'add<half, 128>'.")
-    text = _read(path)
+    text = read(path) if text is None else text
     kernels = kernel_text.kernels_in(text)
     kernel = kernels.get(parts["plain"])
     if kernel is None:
         known = f"Its kernels are: {', '.join(kernels)}" if kernels else "It declares none"
         raise BadKernel(f"{path} has no __global__ function {parts['plain']}. {known}.")
-    if kernel.is_template and not parts["arguments"]:
+    instance = name if parts["arguments"] or not kernel.is_template else f"{name}<>"
+    if instance != name and not kernel.has_defaults:
         raise BadKernel(f"{name} is a template. Give its arguments, as in '{name}<half, 128>'.")
     if kernel.cores is None:
         text = kernel_text.with_qualifier(text, kernel.name, cores)
@@ -50,9 +51,15 @@ def source_of(
     whole = (
         f'#line 1 "{quoted}"\n{text}\n\n'
         '#line 1 "load_kernel"\n#include "workbench/export.h"\n'
-        f"NPU_INDUCTOR_EXPORT_KERNEL({cubes}, {vectors}, {name})\n"
+        f"NPU_INDUCTOR_EXPORT_KERNEL({cubes}, {vectors}, {instance})\n"
     )
-    return WholeFile(name, whole, cores, (str(path.parent),), auto_sync), kernel.parameters
+    source = WholeFile(name, whole, cores, (str(path.parent),), auto_sync, str(path))
+    return source, kernel.parameters
+
+
+def plain_name(name: str) -> str:
+    """Without a namespace or a template's arguments."""
+    return name.partition("<")[0].strip().rpartition(":")[2]
 
 
 def _in_string_literal(letter: str) -> str:
@@ -61,7 +68,7 @@ def _in_string_literal(letter: str) -> str:
     return "".join(f"\\{byte:03o}" for byte in os.fsencode(letter))
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = files.read_at_most(file, _MOST_BYTES + 1)

@@ -59,7 +59,8 @@ def check(
 ) -> None:
     """Run a template on ragged shapes against torch, with all of the simulator's checks on.
 
-    Or run a script that launches kernels, with the same checks. Exits with 1 if anything is found.
+    Or run a script that launches kernels, with the same checks, and look in their source for what
+    a card's compiler would refuse. Exits with 1 if anything is found.
     """
     if is_script(folder):
         return check_script(folder, chip_name, as_json)

@@ -18,7 +18,8 @@ def new(
         Path, typer.Argument(metavar="DIR", help="The folder to make. It names the template.")
     ],
     vector: Annotated[
-        bool, typer.Option("--vector", help="Write an RMS norm, and a script that launches it.")
+        bool,
+        typer.Option("--vector", help="Write an RMS norm that is tuned, compiled and trained."),
     ] = False,
 ) -> None:
     """Write a small working matmul template, with its own kernel, to start from."""

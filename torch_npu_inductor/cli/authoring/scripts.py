@@ -7,13 +7,14 @@ import runpy
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
 from catlass_templates import Chip
+from torch_npu_inductor import results
 from torch_npu_inductor.cli.authoring.workbench import simulated_chip
 from torch_npu_inductor.errors import BadSetting, Error
 
@@ -35,15 +36,19 @@ class ScriptRun:
             raise BadSetting(f"There is no {script}. Name a script that launches kernels.")
         self.chip: Chip = simulated_chip(command, chip_name)
         from torch_npu_inductor.simulator import ascendc, runtime
+        from torch_npu_inductor.workbench.built import sources_loaded
 
         if self.chip.name != runtime.chip().name:
             raise BadSetting(f"This process already simulates {runtime.chip().name}. Drop --chip.")
+        earlier = len(results.report())
         with (
             _printing_to_stderr() if quiet else contextlib.nullcontext(),
             ascendc.simulate(checks=True, collect=True, timeline=command == "trace") as runs,
+            sources_loaded() as self.sources,
         ):
             self.error = _run(script)
         self.runs: list[KernelRun] = runs
+        self.tuned = [each for each in results.report()[earlier:] if each.backend == "ascendc"]
         if not runs and not self.error:
             raise BadSetting(f"{script} launched no Ascend C kernel. Launch one from load_kernel.")
 
@@ -66,23 +71,55 @@ class ScriptRun:
 def check_script(script: Path, chip_name: str | None, as_json: bool) -> None:
     done = ScriptRun("check", script, chip_name, quiet=as_json)
     failed = sum(bool(run.findings) for run in done.runs)
+    others = [*_refused_on_a_card(done), *_rejected_configs(done)]
     if as_json:
-        findings = [
-            {"kind": each.kind, "kernel": kernel, "report": each.report}
-            | dict(zip(("file", "line"), each.source or (None, None), strict=True))
-            for kernel, each in done.findings
-        ]
+        ran = (_Fault(x.kind, kernel, x.report, *x.source or ()) for kernel, x in done.findings)
         result = {"script": str(script), "chip": done.chip.name, "runs": len(done.runs)}
+        findings = [each._asdict() for each in (*ran, *others)]
         result |= {"failed": failed, "findings": findings, "error": done.error}
         print(json.dumps(result, indent=2))
     else:
+        for fault in others:
+            print(f"{fault.kernel}: {fault.kind}: {fault.report}\n")
         done.print_faults()
         launches = Counter(run.name for run in done.runs)
         listed = ", ".join(f"{count} of {name}" for name, count in launches.items()) or "none"
-        outcome = f"findings in {failed}" if failed else "no findings"
+        found = [f"findings in {failed}"] * bool(failed)
+        found += [f"{len(others)} found in the source or its configs"] * bool(others)
+        outcome = "; ".join(found) or "no findings"
         print(f"Launches on a simulated {done.chip.name}: {listed}; {outcome}.")
-    if failed or done.error:
+    if failed or others or done.error:
         raise typer.Exit(1)
+
+
+class _Fault(NamedTuple):
+    kind: str
+    kernel: str
+    report: str
+    file: str | None = None
+    line: int | None = None
+
+
+def _refused_on_a_card(done: ScriptRun) -> Iterable[_Fault]:
+    from torch_npu_inductor.workbench import device_rules
+
+    firsts: dict[object, _Fault] = {}
+    for source in dict.fromkeys(done.sources):
+        for each in device_rules.violations_in(source, done.chip.arch):
+            firsts.setdefault(
+                each, _Fault("compiler", source.name, str(each), each.file, each.line)
+            )
+    return firsts.values()
+
+
+def _rejected_configs(done: ScriptRun) -> Iterable[_Fault]:
+    """`autotune` runs them in a worker, so their findings are among the tuner's results."""
+    firsts: dict[str, _Fault] = {}
+    for result in done.tuned:
+        for each in (candidate for candidate in result.candidates if candidate.rejected):
+            report = f"it is rejected for {result.arguments}: {each.rejected}"
+            firsts.setdefault(each.kernel, _Fault("config", each.kernel, report))
+    return firsts.values()
 
 
 def _run(script: Path) -> str | None:

@@ -20,6 +20,7 @@ from torch_npu_inductor.files import sheets
 from torch_npu_inductor.files.sheets import BadShapes, Table
 from torch_npu_inductor.tuning.store import file_format
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, OF_PROFILES, Coverage
+from torch_npu_inductor.tuning.store.kernel_call import ONLY_ITS_PROGRAM_TUNES, KernelCall
 
 __all__ = ["BadShapes", "Listed", "Listing", "problem_from_fields", "read_listing", "read_problems"]
 
@@ -81,7 +82,7 @@ def read_listing(argument: str, dtype: str = "float16", **defaults: str) -> List
     with sheets.opened(path) as source:
         if file_format.is_tuning_file(source.head):
             contents = file_format.parse(source.whole(file_format.MOST_BYTES), path)
-            listing.rows, listing.covers = _entries(path, contents), contents.covers
+            listing.rows, listing.covers = _entries(path, contents, listing.notes), contents.covers
         elif (table := Table.find(source, _most_bytes_under)) is None:
             raise BadShapes(
                 f"{path} has no header with the columns m, n and k. Add one, such as `m,n,k`, "
@@ -115,9 +116,13 @@ def _most_bytes_under(columns: set[str]) -> int | None:
     return profiles.MOST_BYTES if profiles.is_header(columns) else None
 
 
-def _entries(path: Path, contents: file_format.Contents) -> list[Row]:
+def _entries(path: Path, contents: file_format.Contents, notes: list[str]) -> list[Row]:
     found: dict[Computation, None] = {}
     for entry in file_format.entries_in(contents):
+        if isinstance(entry.problem, KernelCall):
+            note = f"{entry.problem.kernel} is left out: {ONLY_ITS_PROGRAM_TUNES}."
+            notes += [note] * (note not in notes)
+            continue
         found[entry.problem] = None
         if len(found) > MOST_SHAPES:
             raise BadShapes(f"{path} has over {MOST_SHAPES:,} shapes. Split it.")

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from catlass_templates.graph.fusion import Fusion
 from torch_npu_inductor import settings
 from torch_npu_inductor.inductor.as_eager import casts
 from torch_npu_inductor.inductor.fusion import order, scaled_factors, translate
@@ -72,7 +71,7 @@ def _can_have_winners() -> bool:
     chosen = settings.current()
     if chosen.mode not in ("replay", "strict") or not chosen.tuning_file:
         return True
-    return any(Fusion.of(x.problem).terms for x in open_tuning_file(chosen.tuning_file).entries())
+    return any(fusion.terms for fusion in open_tuning_file(chosen.tuning_file).fusions())
 
 
 def _sums_among(matmuls: Sequence[Matmul]) -> Iterator[_Sum]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch_npu
 
-from torch_npu_inductor.simulator import runtime
+from torch_npu_inductor.simulator import control, runtime
 
 
 class Driver:
@@ -31,6 +31,19 @@ class Driver:
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         return _milliseconds
+
+    def get_device_interface(self) -> Any:
+        return torch_npu.npu
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        """Writing twice the L2's size leaves nothing else in it."""
+        device = self.get_active_torch_device()
+        size = 2 * torch_npu.npu.get_device_properties(device).L2_cache_size
+        return torch.empty(size // torch.int32.itemsize, dtype=torch.int32, device=device)
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        with control.results_unused():  # It takes its simulated time, and none of the host's.
+            cache.zero_()
 
 
 def _properties(device: int) -> dict[str, int]:

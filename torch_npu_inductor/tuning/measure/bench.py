@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from catlass_templates.graph.fusion import Computation
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.ops import operator_for
@@ -48,10 +50,21 @@ class DeviceFault(Error, RuntimeError):
 class Trial:
     """What a bench needs to know. The reference is computed on the host if ATen itself failed."""
 
-    problem: Computation
+    problem: Any
     warm_l2: bool = False
     verify: bool = True
     host_reference: bool = False
+
+    @property
+    def allow_hf32(self) -> bool:
+        return first_matmul(self.problem).allow_hf32
+
+    def standards(self) -> Sequence[Choice]:
+        """The first of these that a bench admits gives the result that others must match."""
+        return [VendorChoice.of(self.problem)] * operator_for(self.problem).has_vendor
+
+    def bench(self, device: torch.device) -> "Bench":
+        return LocalBench(self, device)
 
 
 class Bench(Protocol):
@@ -72,40 +85,27 @@ class Bench(Protocol):
         """Unloads the choices and frees their operands."""
 
 
-class LocalBench:
+class DeviceBench(ABC):
+    """A `Bench` in this process. A subclass has the operands, and checks the outputs."""
+
     def __init__(self, trial: Trial, device: torch.device) -> None:
         self.launches: Counter[str] = Counter()
         self._trial = trial
-        self._has_vendor = operator_for(trial.problem).has_vendor and not trial.host_reference
         self._manager = DeviceManager(device)
         # The operands are made once, by whichever call first needs them.
         self._computing = self._manager.results_needed if trial.verify else contextlib.nullcontext
         self._loaded: dict[str, contextlib.ExitStack] = {}
         self._launchers: dict[str, Launch] = {}
 
-    def admit(self, choice: Choice) -> None:
-        with self._computing(), self._blaming(choice):
-            if choice.is_trusted or not self._trial.verify:
-                self._has_vendor &= not isinstance(choice, VendorChoice)  # Until it has run.
-                returned = self._load(choice)
-                if isinstance(choice, VendorChoice) and self._trial.verify:
-                    self._reference = reference_for(self._operands, returned)
-                return
-            reference = self._reference
-            for output in self._operands.fenced_outputs:
-                output.poison()
-            self._load(choice)
-            if fault := reference.fault():
-                self._operands.fill()
-                raise Rejected(f"wrong result: {fault}")
+    @abstractmethod
+    def admit(self, choice: Choice) -> None: ...
 
     def sample(self, choice: Choice) -> float:
         with self._blaming(choice):
             if choice.name not in self._launchers:  # It was admitted by another worker.
                 with self._computing():
                     self._load(choice)
-            with self._manager.results_unused():
-                return self._stopwatch.sample(self._launchers[choice.name])
+            return self._time(self._launchers[choice.name])
 
     def release(self, *choices: Choice) -> None:
         for choice in choices:
@@ -121,22 +121,11 @@ class LocalBench:
             while self._loaded:
                 self._loaded.popitem()[1].close()
 
-    @functools.cached_property
-    def _operands(self) -> Operands:
-        problem = self._trial.problem
-        operands = operator_for(problem).operands(problem, self._manager.device)
-        if self._trial.verify:
-            operands.fill()
-        return operands
+    @abstractmethod
+    def _bind(self, choice: Choice) -> AbstractContextManager[Launch]: ...
 
-    @functools.cached_property
-    def _reference(self) -> Reference:
-        problem, tensors = self._trial.problem, self._operands.tensors
-        operator = operator_for(problem)
-        if self._has_vendor:
-            return reference_for(self._operands, operator.product(problem, tensors))
-        on_host = operator.product_on_host(problem, tensors.on_host())
-        return reference_for(self._operands, self._manager.upload(on_host))
+    @abstractmethod
+    def _time(self, launch: Launch) -> float: ...
 
     @functools.cached_property
     def _stopwatch(self) -> Stopwatch:
@@ -144,7 +133,7 @@ class LocalBench:
 
     def _load(self, choice: Choice) -> Any:
         """Binds the choice and runs it once, to the end. Returns what its launch returned."""
-        binding = choice.bind(self._trial.problem, self._operands.tensors)
+        binding = self._bind(choice)
         bound = self._loaded.setdefault(choice.name, contextlib.ExitStack()).enter_context(binding)
 
         def launch() -> Any:
@@ -176,3 +165,51 @@ class LocalBench:
         except RuntimeError:
             return False
         return True
+
+
+class LocalBench(DeviceBench):
+    """For a matmul or a fusion, on seeded operands."""
+
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        super().__init__(trial, device)
+        self._has_vendor = operator_for(trial.problem).has_vendor and not trial.host_reference
+
+    def admit(self, choice: Choice) -> None:
+        with self._computing(), self._blaming(choice):
+            if choice.is_trusted or not self._trial.verify:
+                self._has_vendor &= not isinstance(choice, VendorChoice)  # Until it has run.
+                returned = self._load(choice)
+                if isinstance(choice, VendorChoice) and self._trial.verify:
+                    self._reference = reference_for(self._operands, returned)
+                return
+            reference = self._reference
+            for output in self._operands.fenced_outputs:
+                output.poison()
+            self._load(choice)
+            if fault := reference.fault():
+                self._operands.fill()
+                raise Rejected(f"wrong result: {fault}")
+
+    @functools.cached_property
+    def _operands(self) -> Operands:
+        problem = self._trial.problem
+        operands = operator_for(problem).operands(problem, self._manager.device)
+        if self._trial.verify:
+            operands.fill()
+        return operands
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        problem, tensors = self._trial.problem, self._operands.tensors
+        operator = operator_for(problem)
+        if self._has_vendor:
+            return reference_for(self._operands, operator.product(problem, tensors))
+        on_host = operator.product_on_host(problem, tensors.on_host())
+        return reference_for(self._operands, self._manager.upload(on_host))
+
+    def _bind(self, choice: Choice) -> AbstractContextManager[Launch]:
+        return choice.bind(self._trial.problem, self._operands.tensors)
+
+    def _time(self, launch: Launch) -> float:
+        with self._manager.results_unused():
+            return self._stopwatch.sample(launch)

@@ -9,16 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.device.masks import physical_ids
 from torch_npu_inductor.native.builder import CompileError
-from torch_npu_inductor.ops import operator_for
 from torch_npu_inductor.results import Backend
 from torch_npu_inductor.runtime.build_failures import KernelWarning, warn_of_errors
-from torch_npu_inductor.tuning.choices import CatlassChoice, Choice, VendorChoice
-from torch_npu_inductor.tuning.measure.bench import Bench, LocalBench, Rejected, Trial
+from torch_npu_inductor.tuning.choices import CatlassChoice, Choice
+from torch_npu_inductor.tuning.measure.bench import Bench, Rejected, Trial
 from torch_npu_inductor.tuning.measure.race import race
 from torch_npu_inductor.tuning.measure.workers import WorkerBench
 from torch_npu_inductor.tuning.measurements import TIE, Measurements, Policy
@@ -143,21 +141,23 @@ class Benchmark:
 
 
 def verify(
-    problem: Computation, choice: Choice, manager: DeviceManager, isolation: Isolation | None
+    trial: Trial, choice: Choice, manager: DeviceManager, isolation: Isolation | None
 ) -> None:
     """Runs a built choice once, and times nothing. Raises `Rejected`."""
-    (bench,) = _benches(Trial(problem), manager, isolation)
+    (bench,) = _benches(trial, manager, isolation)
     with contextlib.closing(bench):
-        if operator_for(problem).has_vendor:
-            with contextlib.suppress(Rejected):  # The bench then takes the host's result.
-                bench.admit(VendorChoice.of(problem))
+        for standard in trial.standards():
+            with contextlib.suppress(Rejected):  # The bench then finds another.
+                standard.build()
+                bench.admit(standard)
+                break
         bench.admit(choice)
 
 
 def _benches(trial: Trial, manager: DeviceManager, isolation: Isolation | None) -> list[Bench]:
     """The first is on the operands' device."""
     if isolation is None:
-        return [LocalBench(trial, manager.device)]
+        return [trial.bench(manager.device)]
     visible = physical_ids(manager.count())
     home = visible.pop(manager.device.index)
     devices = [home, *visible] if isolation.all_devices else [home]

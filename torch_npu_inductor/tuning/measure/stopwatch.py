@@ -34,16 +34,22 @@ class Stopwatch:
         words = flush_bytes(manager) // torch.int32.itemsize
         self._flush = torch.empty(words, dtype=torch.int32, device=manager.device)
 
-    def sample(self, launch: Callable[[], object]) -> float:
-        """Microseconds for one call of `launch`, which must have run before."""
+    def sample(
+        self, launch: Callable[[], object], reset: Callable[[], object] = lambda: None
+    ) -> float:
+        """Microseconds for one call of `launch`, which must have run before.
+
+        `reset` comes ahead of each launch, and is not timed.
+        """
         with self._manager.guard():
             if not self._warmed_up:
                 self._warm_up()
             while True:
-                for _ in range(self._flushes_ahead):
-                    self._flush.zero_()
+                reset()
+                self._fill(self._flushes_ahead)
                 if self._warm_cache:
                     launch()
+                    reset()
                 time_us, waited_for_host = self._time(launch)
                 if not waited_for_host or self._flushes_ahead >= MOST_FLUSHES_AHEAD:
                     return time_us
@@ -59,10 +65,14 @@ class Stopwatch:
 
     def _warm_up(self) -> None:
         """Keeps the device busy for a while, since an idle one may have lowered its clock."""
-        flush_us, _ = self._time(self._flush.zero_)
-        for _ in range(math.ceil(WARM_UP_US / max(flush_us, 50.0)) - 1):
-            self._flush.zero_()
+        flush_us, _ = self._time(self._fill)
+        self._fill(math.ceil(WARM_UP_US / max(flush_us, 50.0)) - 1)
         self._warmed_up = True
+
+    def _fill(self, times: int = 1) -> None:
+        with self._manager.results_unused():
+            for _ in range(times):
+                self._flush.zero_()
 
 
 def median_time_us(launch: Callable[[], object], device: torch.device | str | None = None) -> float:

@@ -11,11 +11,10 @@ from typing import Literal
 
 import torch
 
-from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.errors import Error
 from torch_npu_inductor.tuning.choices import Choice
-from torch_npu_inductor.tuning.measure.bench import LocalBench, Trial
+from torch_npu_inductor.tuning.measure.bench import Bench, Trial
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,13 @@ def serve(parent: Connection) -> None:
     manager = DeviceManager(0)
     manager.synchronize()
     parent.send(Reply())
-    bench: LocalBench | None = None
+    bench: Bench | None = None
     while True:
         request: Request = parent.recv()
         if bench is None:
             # Set in the parent's code, so the environment does not carry it.
-            matmul_options = torch.get_device_module(manager.device).matmul
-            matmul_options.allow_hf32 = first_matmul(request.trial.problem).allow_hf32
-            bench = LocalBench(request.trial, manager.device)
+            torch.get_device_module(manager.device).matmul.allow_hf32 = request.trial.allow_hf32
+            bench = request.trial.bench(manager.device)
         value, error = None, None
         try:
             value = getattr(bench, request.method)(*request.choices)

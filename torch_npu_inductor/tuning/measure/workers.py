@@ -60,7 +60,7 @@ class Worker:
             raise WorkerStartError(
                 f"The tuning worker for device {physical_id} did not start ({failure.reason}); "
                 "its output is above. Run `npu-inductor doctor`. Workers are used for registered "
-                "templates, and under TORCHINDUCTOR_AUTOTUNE_IN_SUBPROC."
+                "templates, for autotune, and under TORCHINDUCTOR_AUTOTUNE_IN_SUBPROC."
             ) from None
 
     @property

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.tuning.measurements import Measurements, with_unasked
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem
 
 Platform = Mapping[str, str]
 HARD_KEYS = ("chip", "device")
@@ -17,7 +17,7 @@ _CONDITIONS = ("l2", "cores")
 class Entry:
     """A problem that was measured on a platform, or only recorded."""
 
-    problem: Computation
+    problem: AnyProblem
     valid_for: Platform = field(default_factory=dict)
     measurements: Measurements | None = None
 
@@ -31,7 +31,7 @@ class Entry:
 
 
 class Store(Protocol):
-    def get(self, problem: Computation, platform: Platform) -> Entry | None: ...
+    def get(self, problem: AnyProblem, platform: Platform) -> Entry | None: ...
 
     def put(self, entry: Entry) -> None: ...
 
@@ -58,6 +58,6 @@ def differences(stored: Platform, wanted: Platform) -> Differences:
     return found
 
 
-def key_of(problem: Computation, platform: Platform) -> str:
+def key_of(problem: AnyProblem, platform: Platform) -> str:
     """For stores in which everything must match."""
     return hashlib.sha256(repr((problem, sorted(platform.items()))).encode()).hexdigest()[:32]

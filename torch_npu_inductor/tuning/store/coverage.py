@@ -7,6 +7,7 @@ import msgspec
 from catlass_templates import DType, Problem
 from catlass_templates.graph.fusion import Computation
 
+USERS_KERNELS = "autotune"  # One name among the operators stands for all of them.
 # A compiled matmul is "implicit" without max-autotune, in a checkpoint, or after our rewrite.
 WayIn = Literal["compiled", "implicit", "eager"]
 
@@ -57,4 +58,4 @@ _OTHERS = """
     npu_quant_matmul.mx npu_grouped_matmul.mx addmm.mixed
 """
 OF_PROFILES = covering(_IN_PROFILES, *get_args(WayIn), layouts=False)
-EVERYTHING = covering(_IN_PROFILES + _OTHERS, *get_args(WayIn))
+EVERYTHING = covering(f"{_IN_PROFILES} {_OTHERS} {USERS_KERNELS}", *get_args(WayIn))

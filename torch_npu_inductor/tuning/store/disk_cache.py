@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.files import warn_unwritable, write_atomically
 from torch_npu_inductor.tuning.measurements import Measurements
 from torch_npu_inductor.tuning.store import Entry, Platform, key_of
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem
 
 
 class DiskCache:
@@ -17,7 +17,7 @@ class DiskCache:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def get(self, problem: Computation, platform: Platform) -> Entry | None:
+    def get(self, problem: AnyProblem, platform: Platform) -> Entry | None:
         if self._folder is None:
             return None
         path = self._folder / f"{key_of(problem, platform)}.json"

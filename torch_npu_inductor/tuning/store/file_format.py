@@ -20,6 +20,7 @@ from torch_npu_inductor.files.outputs import TUNING_FILE_MARK as _MARK
 from torch_npu_inductor.tuning.measurements import ChoiceFields, Measurements, ranked
 from torch_npu_inductor.tuning.store import HARD_KEYS, Entry, Platform, kernel_names, old_formats
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem, KernelCall
 
 FORMAT = 3
 MOST_BYTES = 256 << 20
@@ -44,7 +45,7 @@ class Contents:
     def lines_near(self, section: Section, problem: Any) -> list[Line]:
         return self.sections.setdefault(section, {}).setdefault(shelf(problem), [])
 
-    def find(self, section: Section, problem: Computation) -> Entry | None:
+    def find(self, section: Section, problem: AnyProblem) -> Entry | None:
         lines = self.sections.get(section, {}).get(shelf(problem), ())
         entries = (entry_of(section, line) for line in reversed(lines))
         return next((entry for entry in entries if entry.problem == problem), None)
@@ -103,6 +104,8 @@ _PARTS: dict[str, Any] = {
     "inputs": tuple[_CheckedInput, ...],  # type: ignore[valid-type]
 }
 _CheckedFusion = _checked_form(Fusion, _PARTS)
+_CheckedCall = _checked_form(KernelCall, {})
+_CHECKED = {Problem: _CheckedProblem, Fusion: _CheckedFusion, KernelCall: _CheckedCall}
 _Kind = TypeVar("_Kind")
 
 
@@ -131,6 +134,8 @@ def is_tuning_file(content: bytes) -> bool:
 
 def shelf(problem: Any) -> int:
     """Quick to find, and shared only by problems that differ in a dtype, a format or a flag."""
+    if hasattr(problem, "tensors"):
+        return hash((problem.kernel, problem.tensors, problem.key))
     if hasattr(problem, "matmuls"):
         stored = ((each.node, each.strides) for each in problem.stores)
         return hash((*map(shelf, problem.matmuls), *stored, *(x.strides for x in problem.inputs)))
@@ -161,7 +166,8 @@ def parse(content: bytes, name: object) -> Contents:
         for line, problem in _checked(section.entries, True, name, f"tuned.{number}.entries"):
             line = upgrade.with_roles(problem, line)
             contents.lines_near(key, problem).append(line)
-            upgrade.note(problem, line)
+            if not isinstance(problem, _CheckedCall):
+                upgrade.note(problem, line)
     for platform, place_in_section, implied in upgrade.implied_entries():
         contents.sections[section_of(platform)][place_in_section].append(implied)
     contents.covers &= upgrade.covers
@@ -184,8 +190,7 @@ def _check(line: msgspec.Raw, is_tuned: bool) -> tuple[msgspec.Raw, Any]:
         found = _decoder(_CheckedProblem, is_tuned)(line)
     except msgspec.ValidationError:
         line = old_formats.with_fusion(line, is_tuned, problem_fields)
-        kind = _CheckedFusion if _is_of_fusion(line, is_tuned) else _CheckedProblem
-        found = _decoder(kind, is_tuned)(line)
+        found = _decoder(_CHECKED[_kind_of(line, is_tuned)], is_tuned)(line)
     return line, found.problem if is_tuned else found
 
 
@@ -194,17 +199,18 @@ def _decoder(kind: Any, is_tuned: bool) -> Callable[[Any], Any]:
     return msgspec.json.Decoder(_Tuned[kind] if is_tuned else kind).decode
 
 
-def _is_of_fusion(line: bytes | msgspec.Raw, is_tuned: bool) -> bool:
+def _kind_of(line: bytes | msgspec.Raw, is_tuned: bool) -> type:
     fields = _decoder(dict, False)(line)
     problem = fields.get("problem") if is_tuned else fields
-    return isinstance(problem, dict) and "matmuls" in problem
+    names = problem if isinstance(problem, dict) else {}
+    return Fusion if "matmuls" in names else KernelCall if "tensors" in names else Problem
 
 
 def _decoded(line: bytes, is_tuned: bool) -> Any:
     try:
         return _decoder(Problem, is_tuned)(line)
     except msgspec.ValidationError:
-        return _decoder(Fusion, is_tuned)(line)
+        return _decoder(_kind_of(line, is_tuned), is_tuned)(line)
 
 
 def _document(content: bytes, name: object) -> _Document:
@@ -248,7 +254,8 @@ def entry_of(section: Section, line: Line) -> Entry:
     times_us = dict(sorted(outcome.times_us.items(), key=lambda pair: pair[::-1]))
     rejected = dict(sorted(outcome.rejected.items()))
     names = outcome.kernel, *ranked(outcome.choices, times_us), *times_us, *rejected
-    choices = {name: outcome.choices.get(name) or kernel_names.fields_of(name) for name in names}
+    unlisted = _of_a_user if isinstance(tuned.problem, KernelCall) else kernel_names.fields_of
+    choices = {name: outcome.choices.get(name) or unlisted(name) for name in names}
     choices = {name: old_formats.with_template(name, each) for name, each in choices.items()}
     in_order = msgspec.structs.replace(
         outcome, times_us=times_us, rejected=rejected, choices=choices
@@ -256,9 +263,15 @@ def entry_of(section: Section, line: Line) -> Entry:
     return Entry(tuned.problem, dict(section), in_order)
 
 
+def _of_a_user(name: str) -> ChoiceFields:
+    return ChoiceFields("ascendc")
+
+
 def problem_in(text: str | bytes) -> Computation:
-    """One that is spelled as in a file. Raises ValueError."""
-    line, _ = _check(msgspec.Raw(text), False)
+    """A matmul or a fusion that is spelled as in a file. Raises ValueError."""
+    line, problem = _check(msgspec.Raw(text), False)
+    if isinstance(problem, _CheckedCall):
+        raise ValueError("it is no matmul")
     return _decoded(bytes(line), False)
 
 

@@ -11,10 +11,10 @@ import warnings
 import msgspec
 from torch import distributed
 
-from catlass_templates.graph.fusion import Computation
 from torch_npu_inductor.compat.config import default_distributed_store
 from torch_npu_inductor.tuning.measurements import Measurements
 from torch_npu_inductor.tuning.store import Entry, Platform, key_of
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem
 
 WAIT = datetime.timedelta(minutes=10)
 
@@ -31,7 +31,7 @@ class OtherRanks:
             return None
         return cls(default_distributed_store())
 
-    def claim(self, problem: Computation, platform: Platform) -> bool:
+    def claim(self, problem: AnyProblem, platform: Platform) -> bool:
         """True for the first rank to ask, which must then `put`."""
         token, key = uuid.uuid4().hex, f"claim/{key_of(problem, platform)}"
         return self._store.compare_set(key, "", token) == token.encode()
@@ -41,7 +41,7 @@ class OtherRanks:
         text = msgspec.json.encode(entry.measurements).decode()
         self._store.set(key_of(entry.problem, entry.valid_for), text)
 
-    def get(self, problem: Computation, platform: Platform) -> Entry | None:
+    def get(self, problem: AnyProblem, platform: Platform) -> Entry | None:
         key = key_of(problem, platform)
         try:
             self._store.wait([key], WAIT)

@@ -11,11 +11,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from catlass_templates.graph.fusion import Computation
+from catlass_templates.graph.fusion import Fusion
 from torch_npu_inductor.files import remove_drafts, write_atomically
 from torch_npu_inductor.tuning.store import Entry, Platform, differences, file_format, on_disk
 from torch_npu_inductor.tuning.store.coverage import EVERYTHING, Coverage
 from torch_npu_inductor.tuning.store.file_format import BadTuningFile, Contents
+from torch_npu_inductor.tuning.store.kernel_call import AnyProblem, KernelCall
 
 # A larger file is written in batches, so that adding to it costs the same whatever its size.
 _WRITTEN_AT_ONCE_BYTES = 64 << 10
@@ -73,16 +74,21 @@ class TuningFile:
     def entries(self) -> list[Entry]:
         return self.whole()[0]
 
+    def fusions(self) -> list[Fusion]:
+        """Every entry's problem as a fusion, but for the calls of users' kernels."""
+        problems = (entry.problem for entry in self.entries())
+        return [Fusion.of(each) for each in problems if not isinstance(each, KernelCall)]
+
     def whole(self) -> tuple[list[Entry], Coverage]:
         """From one reading, which is all that a pipe allows."""
         with self._current() as contents:
             return list(file_format.entries_in(contents)), contents.covers
 
-    def entries_of(self, problem: Computation) -> list[Entry]:
+    def entries_of(self, problem: AnyProblem) -> list[Entry]:
         with self._current() as contents:
             return list(filter(None, (contents.find(each, problem) for each in contents.sections)))
 
-    def get(self, problem: Computation, platform: Platform) -> Entry | None:
+    def get(self, problem: AnyProblem, platform: Platform) -> Entry | None:
         """The measured entry that comes nearest to `platform`. It may still be of no use there."""
 
         def distance(entry: Entry) -> tuple[object, ...]:
@@ -92,7 +98,7 @@ class TuningFile:
         measured = (entry for entry in self.entries_of(problem) if entry.measurements)
         return min(measured, key=distance, default=None)
 
-    def digest(self, problems: Iterable[Computation]) -> str:
+    def digest(self, problems: Iterable[AnyProblem]) -> str:
         """Changes with any entry that could serve one of `problems`."""
         found = (entry for problem in problems for entry in self.entries_of(problem))
         texts = sorted(repr((entry.valid_for, file_format.line_of(entry))) for entry in found)

@@ -28,9 +28,13 @@ constexpr int32_t g_coreType = AscendC::MIX;
 
 #undef __ASCEND_SIM__
 #undef __aicore__
-#undef __gm__
+#undef __global__
 #define __aicore__ __attribute__((device))
+#define __global__ __attribute__((global))
+#ifndef NPU_INDUCTOR_ANY_ADDRESS
+#undef __gm__
 #define __gm__ __attribute__((address_space(7)))
+#endif
 
 #include "catlass/detail/macros.hpp"
 #undef CATLASS_GLOBAL
@@ -42,6 +46,13 @@ template <class T>
 __aicore__ T* InGlobalMemory(__gm__ T* address, uint64_t count = 0);
 #define SetGlobalBuffer(...) SetGlobalBuffer(::InGlobalMemory(__VA_ARGS__))
 
-// What <<<blocks, nullptr, stream>>> calls.
-extern "C" int cudaConfigureCall(uint32_t blocks, std::nullptr_t, void* stream);
-extern "C" int __cudaPushCallConfiguration(uint32_t blocks, std::nullptr_t, void* stream);
+// The simulator borrows the C library's, which gives a double.
+__aicore__ float sqrt(float);
+
+// What <<<blocks, nullptr, stream>>> calls. The second may also be a size of the unified buffer.
+struct LaunchOption {
+  template <class T>
+  LaunchOption(T);
+};
+extern "C" int cudaConfigureCall(uint32_t blocks, LaunchOption = 0, void* stream = nullptr);
+extern "C" int __cudaPushCallConfiguration(uint32_t blocks, LaunchOption = 0, void* = nullptr);

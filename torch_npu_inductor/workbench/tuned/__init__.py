@@ -1,0 +1,1 @@
+"""`autotune`: a user's kernel as something that the tuner races."""
