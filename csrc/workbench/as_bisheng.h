@@ -34,6 +34,12 @@ constexpr int32_t g_coreType = AscendC::MIX;
 #ifndef NPU_INDUCTOR_ANY_ADDRESS
 #undef __gm__
 #define __gm__ __attribute__((address_space(7)))
+namespace AscendC {
+template <class T>
+__aicore__ T ReadGmByPassDCache(__gm__ T* address);
+template <class T>
+__aicore__ void WriteGmByPassDCache(__gm__ T* address, T value);
+}  // namespace AscendC
 #endif
 
 #include "catlass/detail/macros.hpp"

@@ -44,9 +44,17 @@ constexpr char KindOf() {
   return !std::is_integral_v<T> ? 'O' : std::is_signed_v<T> ? 'S' : 'U';
 }
 
+// To the type traits, `__gm__ void` is not void, nor `__gm__ half` half.
+template <class P>
+struct TargetOf : std::remove_pointer<P> {};
+template <class T>
+struct TargetOf<__gm__ T*> {
+  using type = T;
+};
+
 template <class P>
 constexpr Parameter Describe() {
-  using Target = std::remove_pointer_t<P>;
+  using Target = typename TargetOf<P>::type;
   using T = std::conditional_t<std::is_void_v<Target>, uint8_t, std::remove_cv_t<Target>>;
   return {KindOf<T>(), std::is_pointer_v<P>, std::is_const_v<Target>, sizeof(T)};
 }

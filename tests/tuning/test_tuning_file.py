@@ -161,7 +161,9 @@ def test_a_weight_tuned_in_fractals_since_format_1_keeps_its_own_entry(file):
 def test_a_file_covers_what_all_its_sources_did_and_never_a_fusion(file):
     from torch_npu_inductor.ops import operators
 
-    assert {*operators()} == {name.removesuffix(".int32") for name in file.covers.operators}
+    assert {*operators(), "autotune"} == {
+        name.removesuffix(".int32") for name in file.covers.operators
+    }
     int_mm = dataclasses.replace(PLAIN, op="_int_mm")
     assert file.covers.includes(int_mm, "eager") and not file.covers.includes(GATED, "compiled")
     file.merge(*TuningFile(RELEASED / "format_1_small.json").whole())

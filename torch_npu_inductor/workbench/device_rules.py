@@ -33,7 +33,7 @@ _WORKBENCH = installation.CSRC / "workbench"
 # In place of export.h, so that the kernel is the file's last declaration.
 _NAMING = "#define NPU_INDUCTOR_EXPORT_KERNEL(cubes, vectors, ...) auto* entry_ = &__VA_ARGS__;"
 # The simulator declares these without __gm__, so what they take or give cannot be followed.
-_UNTYPED_ADDRESSES = re.compile(rb"GetPhyAddr|GmByPassDCache|ListTensorDesc")
+_UNTYPED_ADDRESSES = re.compile(rb"GetPhyAddr|ListTensorDesc")
 # CUDA objects to `__global__ __aicore__`, and Ascend C does not.
 _ONLY_IN_CUDA = re.compile("attributes are not compatible|non-global function")
 _GM = "__attribute__((address_space(7)))"
