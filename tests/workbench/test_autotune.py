@@ -15,8 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from typer.testing import CliRunner
 
-import torch_npu_inductor
-from torch_npu_inductor import autotune, load_kernel, report
+from torch_npu_inductor import autotune, load_kernel, report, settings
 from torch_npu_inductor.cli import app
 from torch_npu_inductor.device.formats import in_plain_format
 from torch_npu_inductor.runtime.build_failures import KernelWarning
@@ -32,10 +31,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is rejected for")
 
 @pytest.fixture(autouse=True)
 def from_the_start():
+    """Settings are changed without `enable()`, since `disable()` would stop the worker."""
     torch._dynamo.reset()
     with config.patch(autotune_local_cache=False):
         yield
-    torch_npu_inductor.disable()
+    settings.use(None)
 
 
 def reference(x, y, n, scale, shift):
@@ -169,7 +169,7 @@ def test_a_tuning_file_serves_every_mode(kernels, tmp_path):
     file, kernel = tmp_path / "tuning.json", tuned(kernels, SLOW, WRONG, FAST)
 
     def run(mode, kernel=kernel, n=N):
-        torch_npu_inductor.enable(mode=mode, tuning_file=file)
+        settings.use(settings.Settings(mode=mode, tuning_file=file))
         result = added_once(kernel, n)
         return result.kernel, result.source
 
@@ -208,7 +208,7 @@ def test_nothing_is_raced_in_a_capture_or_where_bits_must_repeat(kernels):
         assert "deterministic" in added_once(kernel).reason
     finally:
         torch.use_deterministic_algorithms(False)
-    torch_npu_inductor.enable(batch_invariant=True)
+    settings.use(settings.Settings(batch_invariant=True))
     assert "batch invariance" in added_once(kernel).reason
 
 
