@@ -14,6 +14,7 @@ from torch_npu_inductor.eager.vllm_experts import share_of_rows
 from torch_npu_inductor.simulator.aten.npu import vllm_ascend_operators
 from torch_npu_inductor.simulator.aten.npu.quant_operators import Forbidden
 from torch_npu_inductor.toolchain import dispatch
+from torch_npu_inductor.tuning import size_ranges
 
 pytestmark = pytest.mark.simulator
 K, N, GROUPS = 64, 128, 4
@@ -124,6 +125,11 @@ def test_experts_are_tuned_for_the_rows_that_they_get(m, ranks, bucket, in_vllm)
     with dispatch.vendor_only():  # More rows may come than were expected.
         expected, _ = of_torch_npu(x, weight, scale, tokens, ends)
     assert (values.cpu().int() - expected.cpu()).abs().max() <= 1
+
+
+def test_one_tokens_rows_have_a_bucket_where_most_experts_get_none():
+    assert size_ranges.for_groups((16, 64), 32)[:3] == [8, 16, 64]
+    assert size_ranges.for_groups((16, 64), 8)[:3] == [16, 64, 128]
 
 
 def test_strict_mode_takes_a_file_that_was_tuned_for_all_the_rows(in_vllm, tmp_path):

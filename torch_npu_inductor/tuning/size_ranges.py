@@ -10,6 +10,7 @@ from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from catlass_templates.problem import Role
 
 _TALLEST_TILE = 256
+_ROWS_OF_A_TOKEN = 8  # The experts that Qwen3 and DeepSeek-V3 send a token to.
 
 Sized = TypeVar("Sized", bound=Computation)
 
@@ -25,8 +26,13 @@ def serving(sizes: Sequence[int], m: int) -> int:
 
 
 def for_groups(sizes: Sequence[int], groups: int) -> list[int]:
-    """`sizes`, doubled on until each group fills a tile: it is a group's rows that pick one."""
+    """`sizes`, doubled on until each group fills a tile: it is a group's rows that pick one.
+
+    With fewer rows than groups, each row reads a weight of its own, so one token's get a size too.
+    """
     longer = [*sizes]
+    if longer and _ROWS_OF_A_TOKEN < longer[0] < groups:
+        longer.insert(0, _ROWS_OF_A_TOKEN)
     while longer and longer[-1] < groups * _TALLEST_TILE:
         longer.append(2 * longer[-1])
     return longer
