@@ -6,13 +6,14 @@ READY := .venv/.installed
 BENCH := .venv/.benchmarks
 VLLM := .venv-vllm
 OLD := .venv-torch210
+NEW := .venv-torch214
 CONDA ?= micromamba
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SELECTED ?= -m 'not thorough'
 CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 	-name '*.h' -o -name '*.hpp' -o -name '*.cpp')
 
-.PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 lint types bench bench-all bench-vllm format
+.PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 test-torch-2.14 lint types bench bench-all bench-vllm format
 
 run: $(READY)
 	$(BIN)/python examples/sentence_embeddings.py
@@ -54,6 +55,11 @@ test-torch-2.10: $(OLD)/.installed
 	$(OLD)/bin/python -m pytest tests/test_older_release.py tests/eager tests/tuning/test_tuning_file.py \
 		tests/loss/test_log_probs.py \
 		--ignore tests/eager/test_custom_operators.py --ignore tests/eager/test_training.py
+
+NEW_TESTS ?= tests/eager tests/inductor tests/loss/test_compiled.py tests/loss/test_log_probs.py \
+	tests/decoding tests/workbench/test_autotune.py
+test-torch-2.14: $(NEW)/.installed
+	$(NEW)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(SELECTED) $(NEW_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -108,12 +114,19 @@ $(VLLM)/.installed: environments/vllm/requirements.txt environments/vllm/without
 		--include '*.json' --include '*.txt' --include model.safetensors
 	touch $@
 
-# The releases that serving and training stacks pin. conda-forge has a CPU build of that torch.
-$(OLD)/.installed: pyproject.toml setup.py torch_npu_inductor.pth
-	rm -rf $(OLD)
-	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
-		python=3.11 pytorch-cpu=2.10 pip
-	$(OLD)/bin/python environments/torch-2.10/requirements.py > $(OLD)/requirements.txt
-	$(OLD)/bin/pip install --quiet -r $(OLD)/requirements.txt
-	$(OLD)/bin/pip install --quiet --no-deps torch-npu==2.10.0.post4 --editable .
+# Other releases of torch. conda-forge has their CPU builds, each for some Pythons.
+$(OLD)/.installed: FROM_CONDA = python=3.11 pytorch-cpu=2.10
+$(OLD)/.installed: TORCH_NPU = 2.10.0.post4
+$(NEW)/.installed: FROM_CONDA = python=3.13 pytorch-cpu=2.14
+$(NEW)/.installed: TORCH_NPU = 2.14.0
+$(NEW)/.installed: TO_COMPILE = peft pytest-xdist transformers triton
+$(NEW)/.installed: AT_START = without_hccl
+$(OLD)/.installed $(NEW)/.installed: pyproject.toml setup.py torch_npu_inductor.pth
+	rm -rf $(@D)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		$(FROM_CONDA) pip
+	$(@D)/bin/python environments/requirements.py > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet -r $(@D)/requirements.txt $(TO_COMPILE)
+	$(@D)/bin/pip install --quiet --no-deps torch-npu==$(TORCH_NPU) --editable .
+	$(if $(AT_START),printf '%s\n' $(CURDIR)/environments 'import $(AT_START)' > $(@D)/lib/python3.13/site-packages/with_conda.pth)
 	touch $@

@@ -10,7 +10,7 @@ from compiling import assert_matches, count_of, launches
 import torch_npu_inductor
 from torch_npu_inductor import installation
 
-CAN_COMPILE = not installation.is_for_eager_only("torch-npu")
+CAN_COMPILE = installation.compile_problem() is None
 needs_compile = pytest.mark.skipif(not CAN_COMPILE, reason="this release has only eager mode")
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(CAN_COMPILE, reason="torch.compile works on this
 def test_torch_compile_says_what_it_needs():
     done = run_python("""
         import pytest, torch, torch_npu_inductor
-        needs = r"needs torch(-npu)? 2\\.13.*NPU_INDUCTOR_EAGER=1"
+        needs = r"needs torch and torch-npu 2\\.13.*NPU_INDUCTOR_EAGER=1"
         with pytest.raises(torch_npu_inductor.Error, match=needs):
             torch_npu_inductor.enable()
         torch_npu_inductor.enable(eager=True)
@@ -25,4 +25,4 @@ def test_torch_compile_says_what_it_needs():
 
 def test_the_doctor_warns_and_finds_no_error():
     checks = json.loads(run_python("-m", "torch_npu_inductor", "doctor", "--json").stdout)
-    assert {each["name"] for each in checks if each["status"] != "ok"} == {"torch", "torch-npu"}
+    assert {each["name"] for each in checks if each["status"] != "ok"} == {"torch.compile"}

@@ -17,9 +17,9 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries csrc inside the package; a checkout has it beside the package.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-SUPPORTED_RELEASE = "2.13"
-# On these, all but torch.compile works.
-EAGER_RELEASES = ("2.10", "2.11", "2.12")
+# Our patches of Inductor fit these. Eager mode and the command line try any release.
+COMPILED_RELEASES = ("2.13", "2.14")
+TESTED_RELEASES = ("2.10", *COMPILED_RELEASES)
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 CANN_PLACES = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
@@ -107,30 +107,41 @@ def gpu_build_problem() -> str | None:
     libraries = Path(torch.origin).with_name("lib")
     if not any((libraries / f"libc10_{gpu}.so").exists() for gpu in ("cuda", "hip")):
         return None
-    return f"torch_npu needs the CPU build of torch, but a GPU build is installed. {_fix('torch')}"
+    return (
+        f"torch_npu needs the CPU build of torch, but a GPU build is installed. {_fix_of_torch()}"
+    )
 
 
-def version_problem(distribution: str) -> str | None:
-    """A message with the fix if torch or torch-npu is not a release that our patches fit."""
+def release(distribution: str) -> str | None:
+    """Such as "2.13"."""
     version = installed_version(distribution)
-    if version is not None and version.startswith(f"{SUPPORTED_RELEASE}."):
-        return gpu_build_problem() if distribution == "torch" else None
-    found = f"{distribution} {version} is installed" if version else f"there is no {distribution}"
-    wanted = f"{distribution} {SUPPORTED_RELEASE}"
-    if is_for_eager_only(distribution):
-        return (
-            f"To tune matmuls under torch.compile, torch-npu-inductor needs {wanted}, but {found}. "
-            f"{_fix(distribution)} Or stay on this release, and use eager mode: "
-            "enable(eager=True), or NPU_INDUCTOR_EAGER=1."
-        )
-    return f"torch-npu-inductor needs {wanted}, but {found}. {_fix(distribution)}"
+    return version and ".".join(version.split(".")[:2])
 
 
-def is_for_eager_only(distribution: str) -> bool:
-    version = installed_version(distribution) or ""
-    return ".".join(version.split(".")[:2]) in EAGER_RELEASES
+def stack_problem() -> str | None:
+    """A message with the fix if torch and torch_npu are missing, or do not go together."""
+    torch, npu = release("torch"), release("torch-npu")
+    if torch is None:
+        return f"torch is not installed. {_fix_of_torch()}"
+    if npu == torch:
+        return gpu_build_problem()
+    found = f"torch-npu {npu} is installed" if npu else "torch-npu is not installed"
+    return f"{found}, and torch is {torch}. Run `pip install 'torch-npu=={torch}.*'`."
 
 
-def _fix(distribution: str) -> str:
-    build = f"+cpu --index-url {CPU_TORCH_INDEX}" if distribution == "torch" else ""
-    return f"Run `pip install {distribution}=={SUPPORTED_RELEASE}.0{build}`."
+def compile_problem() -> str | None:
+    """A message with the fix if matmuls cannot be tuned under torch.compile."""
+    if problem := stack_problem():
+        return problem
+    if release("torch") in COMPILED_RELEASES:
+        return None
+    return (
+        "To tune matmuls under torch.compile, torch-npu-inductor needs torch and torch-npu "
+        f"{' or '.join(COMPILED_RELEASES)}, but {release('torch')} is installed. Change to one of "
+        "those, or use eager mode: enable(eager=True), or NPU_INDUCTOR_EAGER=1."
+    )
+
+
+def _fix_of_torch() -> str:
+    wanted = release("torch-npu") or COMPILED_RELEASES[0]
+    return f"Run `pip install torch=={wanted}.0+cpu --index-url {CPU_TORCH_INDEX}`."

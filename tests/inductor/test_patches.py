@@ -162,10 +162,23 @@ def test_a_changed_target_is_named_and_nothing_stays_patched(monkeypatch):
     assert torch.ops.aten.mm.default not in lowering.user_lowerings
 
 
-def test_another_release_of_torch_is_refused_with_the_fix(monkeypatch):
+@pytest.mark.parametrize(
+    "torch_version, npu_version, fix",
+    [
+        ("2.9.1", "2.9.1", r"2\.13 or 2\.14, but 2\.9 is installed.*eager=True"),
+        ("2.15.0+cpu", "2.15.0.post1", r"but 2\.15 is installed.*eager=True"),
+        ("2.14.0+cpu", "2.13.0", r"pip install 'torch-npu==2\.14\.\*'"),
+        ("2.13.0+cpu", None, r"torch-npu is not installed.*'torch-npu==2\.13\.\*'"),
+        (None, "2.14.0", r"pip install torch==2\.14\.0\+cpu"),
+    ],
+)
+def test_another_release_of_torch_is_refused_with_the_fix(
+    monkeypatch, torch_version, npu_version, fix
+):
     torch_npu_inductor.disable()
-    monkeypatch.setattr(installation, "installed_version", lambda _: "2.9.1")
-    with pytest.raises(torch_npu_inductor.Error, match=r"2\.9\.1.*pip install torch==2\.13\.0"):
+    versions = {"torch": torch_version, "torch-npu": npu_version}
+    monkeypatch.setattr(installation, "installed_version", versions.get)
+    with pytest.raises(torch_npu_inductor.Error, match=fix):
         torch_npu_inductor.enable()
 
 

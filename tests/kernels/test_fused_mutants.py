@@ -20,6 +20,7 @@ FUNCTIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 TREES = [
     op("add", op("add", PRODUCT, extra(0)), extra(1)),
     *(op(name, PRODUCT) for name in FUNCTIONS),
+    *(op(f"{name}_backward", PRODUCT, extra(1)) for name in FUNCTIONS[:3]),
     op("where", op("gt", PRODUCT, 0), PRODUCT, extra(1)),
 ]
 

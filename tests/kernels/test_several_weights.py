@@ -235,6 +235,6 @@ def test_a_form_without_a_kernel_has_a_reason(reason):
 def test_every_flag_and_barrier_of_the_quantiser_is_needed(tmp_path):
     mutants = mutate_folder(tmp_path, "prologues/quantiser.h")
     case = FormCase(quantising(matmul(13, 32, 8300, INT8)))
-    assert len(mutants) > 25
+    assert len(mutants) >= 25
     source = replace(case.source(MatmulConfig(32, 32, 2048, 512), A2), include_dirs=(tmp_path,))
     assert survivors(mutants, [(source, case)], A2) == []

@@ -13,6 +13,7 @@ from catlass_templates.problem import Format
 from torch_npu_inductor.compat.inductor import ir, lowering, npu_triton_templates, realize_inputs
 from torch_npu_inductor.inductor.benchmarking import move_request
 from torch_npu_inductor.inductor.site import Site
+from torch_npu_inductor.installation import release
 from torch_npu_inductor.ops import Tensors
 from torch_npu_inductor.tuning import switches
 from torch_npu_inductor.tuning.choices import Choice, Launch
@@ -60,7 +61,8 @@ def on_offer(site: Site) -> dict[str, tuple[Choice, ir.ChoiceCaller]]:
         mm.add_npu_triton_mm_choices(callers, layout, a, b, *sizes)
         mm.add_npu_persistent_mm_choices(callers, layout, a, b, *sizes)
     elif problem.op == "bmm":
-        bmm.add_npu_triton_bmm_choices(callers, layout, a, b, *sizes, problem.batch)
+        batch = [problem.batch] if release("torch-npu") == "2.13" else []
+        bmm.add_npu_triton_bmm_choices(callers, layout, a, b, *sizes, *batch)
     elif problem.op == "addmm" and problem.bias and problem.bias.column == 1:
         # torch_npu's template cannot do a single column, and would copy a bias that has only one.
         expanded = realize_inputs(lowering.expand(ir.TensorBox(bias[0]), layout.size))

@@ -13,7 +13,7 @@ import torch
 from _torch_npu_inductor_hook import after_import, before_import
 from torch_npu_inductor import settings
 from torch_npu_inductor.device.masks import MaskWarning, cuda_mask_problem
-from torch_npu_inductor.installation import python_headers, version_problem
+from torch_npu_inductor.installation import compile_problem, python_headers
 from torch_npu_inductor.native import builder
 from torch_npu_inductor.patches import libraries
 from torch_npu_inductor.patches.patch import LOCK, Patch, PatchMismatch, takes
@@ -27,7 +27,7 @@ def enable(new_settings: settings.Settings) -> None:
     with _between_compiles():
         if _undo is not None and new_settings == settings.current():
             return
-        if (problem := _version_problem()) and not new_settings.eager:
+        if (problem := compile_problem()) and not new_settings.eager:
             raise PatchMismatch(problem)
         if new_settings.eager:  # Its launcher is built later, where an error would be less clear.
             builder.host_compiler()
@@ -40,7 +40,7 @@ def enable(new_settings: settings.Settings) -> None:
             _forget_earlier_modes()
         # Eager mode does without Inductor, which is then patched once torch.compile has loaded it.
         _apply(
-            patches=not new_settings.eager or (_BACKEND in sys.modules and not _version_problem())
+            patches=not new_settings.eager or (_BACKEND in sys.modules and not compile_problem())
         )
         _write_out_tuning_file()
         settings.use(new_settings)
@@ -90,7 +90,7 @@ def declared() -> tuple[Patch, ...]:
 
 def _of_libraries(modules: Collection[str] = libraries.MODULES) -> list[Patch]:
     # The losses need no compiler, and so take any release that eager mode does.
-    return libraries.patches({*modules} - {libraries.GENERATION} if _version_problem() else modules)
+    return libraries.patches({*modules} - {libraries.GENERATION} if compile_problem() else modules)
 
 
 @contextlib.contextmanager
@@ -100,13 +100,9 @@ def _between_compiles() -> Iterator[None]:
         yield
 
 
-def _version_problem() -> str | None:
-    return version_problem("torch") or version_problem("torch-npu")
-
-
 def _forget_earlier_modes() -> None:
     """A compile with mode="max-autotune" before `enable()` leaves that switch set to off."""
-    if "torch._inductor.config" in sys.modules and not _version_problem():
+    if "torch._inductor.config" in sys.modules and not compile_problem():
         from torch_npu_inductor.compat.config import config, unset
 
         if not config.max_autotune and "TORCHINDUCTOR_MAX_AUTOTUNE" not in os.environ:
@@ -148,7 +144,7 @@ def _remove() -> None:
 
 def _reapply() -> None:
     with LOCK:
-        if _undo is not None and not _version_problem():
+        if _undo is not None and not compile_problem():
             _apply()
             torch._inductor.decomposition.fast_random_decomps.cache_clear()
 
@@ -181,7 +177,7 @@ def _patch_library(module: str) -> None:
 
 def _warn_of_version() -> None:
     """torch_npu's own backend goes on working on a release that our patches do not fit."""
-    if _undo is not None and (problem := _version_problem()):
+    if _undo is not None and (problem := compile_problem()):
         warnings.warn(problem, stacklevel=1)
 
 

@@ -20,6 +20,7 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.runtime import benchmarking
 
 from torch_npu_inductor import settings
+from torch_npu_inductor.compat.baseline import lacks_strict_sum, taking_strict_sum
 from torch_npu_inductor.device.masks import MASK_VARIABLE
 from torch_npu_inductor.inductor import graph_cache, hooks, rewrites, switches
 from torch_npu_inductor.inductor.as_eager import casts, patterns
@@ -160,11 +161,22 @@ def _enable_in_workers(environment: Function) -> Function:
     }
 
 
+_STRICT_SUM = Patch(
+    "lowering.make_reduction",
+    lambda: lowering,
+    "make_reduction",
+    taking_strict_sum,
+    looks_right=takes("reduction_type", "override_return_dtype"),
+    why="torch_npu 2.14.0's lacks the `strict_sum` that torch passes, so no sum compiles",
+)
+
+
 def backend_patches() -> list[Patch]:
     """torch_npu's backend adds passes, and changes the decompositions, as it loads."""
     known = decomposition.decompositions
     kept = [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
-    return [*kept, *as_eager.backend_patches(), *graph_trees.PATCHES]
+    sums = [_STRICT_SUM] if lacks_strict_sum() else []
+    return [*kept, *sums, *as_eager.backend_patches(), *graph_trees.PATCHES]
 
 
 PATCHES = (

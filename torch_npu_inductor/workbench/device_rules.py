@@ -36,7 +36,7 @@ _NAMING = "#define NPU_INDUCTOR_EXPORT_KERNEL(cubes, vectors, ...) auto* entry_ 
 _UNTYPED_ADDRESSES = re.compile(rb"GetPhyAddr|ListTensorDesc")
 # CUDA objects to `__global__ __aicore__`, and Ascend C does not.
 _ONLY_IN_CUDA = re.compile("attributes are not compatible|non-global function")
-_GM = "__attribute__((address_space(7)))"
+_GM = re.compile(r"__gm__|__attribute__\(\(address_space\(7\)\)\)")
 _ON_DEVICE = {CursorKind.CUDADEVICE_ATTR, CursorKind.CUDAGLOBAL_ATTR}
 _FUNCTIONS = {
     CursorKind.FUNCTION_DECL,
@@ -131,7 +131,7 @@ def _holds_for_bisheng(error: cindex.Diagnostic, unit: TranslationUnit) -> bool:
         return True
     if error.location.is_in_system_header or _ONLY_IN_CUDA.search(error.spelling):
         return False
-    if not any(_GM in each.spelling for each in (error, *error.children)):
+    if not any(_GM.search(each.spelling) for each in (error, *error.children)):
         return True
     # Host code gives a kernel plain pointers: __gm__ means nothing to it.
     function = Cursor.from_location(unit, error.location)
@@ -145,7 +145,7 @@ def _violation(diagnostic: cindex.Diagnostic) -> Violation:
     notes = (_WRONG_SIDE.search(note.spelling) for note in diagnostic.children)
     message = ": ".join([diagnostic.spelling, *[note[0] for note in notes if note][:1]])
     message = message.replace("__device__", "__aicore__")
-    message = message.replace(_GM, "__gm__")
+    message = _GM.sub("__gm__", message)
     return Violation.at(diagnostic.location, message.replace("__host__ ", "host "))
 
 

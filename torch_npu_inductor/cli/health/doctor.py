@@ -4,6 +4,8 @@ import dataclasses
 import json
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -19,6 +21,17 @@ from torch_npu_inductor.errors import Error, SetupError, own_error
 from torch_npu_inductor.native import library_cache, private_folders
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
+# In a process of its own, since a release whose C++ differs from what we expect may crash.
+_EAGER_TRIAL = """
+import os, torch, torch_npu_inductor
+os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS"] = "CATLASS"
+torch_npu_inductor.enable(eager=True, mode="tune", tuning_file=None, max_candidates=1)
+a = torch.arange(1024.0).view(32, 32).half() % 3
+product = torch.mm(a.npu(), a.npu()).cpu()
+[result] = torch_npu_inductor.report()
+assert result.backend == "catlass", result.reason
+assert product.equal(a @ a), "the product is wrong"
+"""
 
 
 @dataclass(frozen=True)
@@ -54,8 +67,9 @@ def findings() -> Iterator[Check]:
     yield Check("python", "ok", platform.python_version())
     own_version = installation.installed_version("torch-npu-inductor")
     yield Check("torch-npu-inductor", "ok", own_version or "run from a checkout")
-    for name in ("torch", "torch-npu", "triton", "ascend-catlass-dsl"):
-        yield _version(name)
+    yield from map(_version, ("torch", "torch-npu", "triton", "ascend-catlass-dsl"))
+    if installation.stack_problem():
+        return
     device = _attempt("device", _device)
     yield device
     if device.status == "error":
@@ -65,7 +79,11 @@ def findings() -> Iterator[Check]:
     yield _attempt("compiler", _compiler)
     yield _attempt("headers", _headers)
     yield _caches()
-    if not installation.is_for_eager_only("torch-npu"):
+    if installation.release("torch") not in installation.TESTED_RELEASES:
+        yield _attempt("eager mode", _eager_mode)
+    if problem := installation.compile_problem():
+        yield Check("torch.compile", "warning", problem)
+    else:
         yield _attempt("patches", _patches)
 
 
@@ -78,9 +96,11 @@ def _attempt(name: str, describe: Callable[[], str]) -> Check:
 
 def _version(name: str) -> Check:
     version = installation.installed_version(name)
-    if name.startswith("torch") and (problem := installation.version_problem(name)):
-        return Check(name, "warning" if installation.is_for_eager_only(name) else "error", problem)
-    if version is None and name == "triton" and installation.is_for_eager_only("torch-npu"):
+    at_fault = "torch" if installation.gpu_build_problem() else "torch-npu"
+    at_fault = at_fault if installation.release("torch") else "torch"
+    if name == at_fault and (problem := installation.stack_problem()):
+        return Check(name, "error", problem)
+    if version is None and name == "triton" and installation.compile_problem():
         return Check(name, "ok", "not installed, and eager mode does not need it")
     if version is None:
         return Check(name, "error", f"It is not installed. Run `pip install {name}`.")
@@ -150,6 +170,18 @@ def _caches() -> Check:
             continue  # It has not been made yet.
     detail = " ".join(problems) or " and ".join(map(str, caches))
     return Check("caches", "warning" if problems else "ok", detail)
+
+
+def _eager_mode() -> str:
+    untested = f"torch {installation.release('torch')} is not tested"
+    trial = subprocess.run([sys.executable, "-c", _EAGER_TRIAL], capture_output=True, text=True)
+    if trial.returncode:
+        cause = trial.stderr.strip().rpartition("\n")[2] if trial.returncode > 0 else "it crashed"
+        raise SetupError(
+            f"{untested}, and a trial matmul failed: {cause}. "
+            f"Use torch and torch-npu {' or '.join(installation.TESTED_RELEASES)}."
+        )
+    return f"{untested}, but a trial matmul ran on a tuned kernel and was right"
 
 
 def _patches() -> str:

@@ -16,7 +16,7 @@ def install() -> None:
 
 
 def _check_release() -> None:
-    if problem := installation.version_problem("torch-npu"):
+    if problem := installation.compile_problem():
         raise SetupError(f"The simulator cannot run this release's Inductor backend. {problem}")
 
 
