@@ -15,8 +15,9 @@ CXX_SOURCES = $(shell find catlass_templates csrc tests torch_npu_inductor \
 
 .PHONY: run test test-selected test-thorough test-all test-quick vllm test-vllm test-torch-2.10 test-torch-2.14 lint types bench bench-all bench-vllm format
 
+# torch_npu's allocator warns of its own padding, in C++.
 run: $(READY)
-	$(BIN)/python examples/sentence_embeddings.py
+	@TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -u examples/first_run.py
 
 test: lint types test-selected
 
@@ -92,7 +93,7 @@ $(READY): pyproject.toml setup.py torch_npu_inductor.pth
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --no-deps '$(TORCH)' 2>/dev/null || \
 		$(BIN)/pip install --no-compile --no-deps '$(TORCH)' --index-url $(TORCH_INDEX)
-	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	$(BIN)/python -m compileall -q catlass_templates torch_npu_inductor
 	touch $@

@@ -2,12 +2,14 @@
 
 import functools
 import re
+from unittest import mock
 
 import on_a_card
 import pytest
 import torch
 from compiling import assert_matches, count_of, launches, seeded
 from torch._dynamo.utils import counters
+from torch._inductor import scheduler
 from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -177,6 +179,21 @@ def test_other_spellings_round_as_in_eager_when_asked_to():
         assert torch.equal(results[place], expected[place])
     assert_matches(results[1], expected[1])
     assert not any(count_of("aten::", each) for each in launched)
+
+
+def test_a_gradient_that_is_used_with_its_heads_merged_compiles_without_errors():
+    def heads(x, adapter, cos, sin):
+        x = (x + adapter * 0.5).to(x.dtype)
+        return (rotated(x.view(1, 48, 3, 64).transpose(1, 2), cos, sin),)
+
+    cos, sin = (seeded(48, 64, seed=seed) for seed in (1, 2))
+    tensors = [seeded(1, 48, 192), seeded(1, 48, 192, dtype=torch.float32, seed=3)]
+    on_npu = functools.partial(torch.compile(heads), cos=cos.npu(), sin=sin.npu())
+    with mock.patch.object(scheduler.log, "fatal") as failed_codegen:
+        results, *_ = run_both(on_npu, tensors)
+    assert not failed_codegen.called
+    expected, *_ = run_both(functools.partial(heads, cos=cos, sin=sin), tensors, "cpu")
+    assert_matches(*(tuple(x.half() for x in each) for each in (results, expected)))
 
 
 def test_what_only_looks_like_a_rotation_keeps_its_values():

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_npu_inductor.compat.inductor import as_lowering, lowering
+from torch_npu_inductor.compat.inductor import UNSAFE_VIEW, as_lowering, lowering
 from torch_npu_inductor.inductor import switches
 from torch_npu_inductor.inductor.as_eager.casts import CAST, SHORT_FLOATS, rounded
-from torch_npu_inductor.inductor.as_eager.nodes import base_of, value_of
+from torch_npu_inductor.inductor.as_eager.nodes import base_of, is_view, value_of
 from torch_npu_inductor.inductor.fusion.order import stretches
 from torch_npu_inductor.inductor.joint.new_nodes import STORED_ONCE
 from torch_npu_inductor.inductor.rotary.match import Crossing, rotation_of
@@ -40,6 +41,21 @@ def join_in(graph: fx.Graph) -> None:
                 graph.erase_node(step)
         for table in filter(_is_trigonometric, map(base_of, (cos, sin))):
             table.meta[STORED_ONCE] = True  # Or each head would compute it again.
+        _store_before_heads_merge(total)
+
+
+def _store_before_heads_merge(node: fx.Node) -> None:
+    """torch_npu's tiling fails on the halves of a head within a row of all heads."""
+    for user in node.users:
+        if not (is_view(user) or user.target in (aten.clone.default, CAST)):
+            continue
+        if user.target in (aten.reshape.default, aten.view.default, UNSAFE_VIEW) and (
+            value_of(user).dim() < value_of(node).dim()
+            and not statically_known_true(value_of(user).shape[-1] == value_of(node).shape[-1])
+        ):
+            base_of(node).meta[STORED_ONCE] = True
+        elif isinstance(value_of(user), torch.Tensor):
+            _store_before_heads_merge(user)
 
 
 def _steps_to(node: fx.Node, operands: set[fx.Node]) -> set[fx.Node]:
