@@ -50,6 +50,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         ids = getattr(getattr(item, "callspec", None), "id", "").split("-")
         if item.path.parent.name == "kernels" and item.path.name in files and "950" in ids:
+            item.add_marker("long")
+        if item.get_closest_marker("long"):
             item.add_marker("thorough")
     if hasattr(config, "workerinput"):
         put_long_files_first(items)

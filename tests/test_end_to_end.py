@@ -17,7 +17,7 @@ def products_on_catlass(op, table):
     return sum(int(weights or 1) * int(count) for weights, count in rows)
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     done = run_python(
         "-u",
@@ -36,7 +36,16 @@ def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
     assert re.match(r"The step takes .* simulated µs against", done.stdout.splitlines()[-1])
 
 
-@pytest.mark.thorough
+@pytest.mark.long
+def test_the_first_run_saves_launches_and_memory_and_prints_only_its_own_lines():
+    done = run_python(ROOT / "examples" / "first_run.py", TORCH_CPP_LOG_LEVEL="ERROR")
+    assert "The step matches" in done.stdout
+    saved = dict(re.findall(r"^(Kernel launches|Peak memory).* -(\d+)%$", done.stdout, re.M))
+    assert int(saved["Kernel launches"]) >= 20 and int(saved["Peak memory"]) >= 50
+    assert all(line.startswith("torch-npu-inductor: ") for line in done.stderr.splitlines())
+
+
+@pytest.mark.long
 def test_a_transformer_trains_under_autocast_with_every_matmul_on_catlass():
     example = ROOT / "examples" / "train_transformer.py"
     done = run_python("-u", example, TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CATLASS")

@@ -63,7 +63,7 @@ def test_each_fault_fails_its_own_case_and_the_rest_still_run(selftest, monkeypa
     monkeypatch.setattr(selftest_cases, "cases", lambda chip: cases)
     with control.faults(error="catlass_32x16"):
         done, report = selftest()
-    unbuildable, wrecker, sound, _ = report["kernels"]
+    unbuildable, wrecker, sound, *_ = report["kernels"]
     assert (done.exit_code, report["passed"], report["simulated"]) == (1, False, True)
     assert "not today" in unbuildable["build"]["output"]
     assert "kernel.cpp" in unbuildable["build"]["command"]

@@ -3,7 +3,8 @@ import json
 import pytest
 from compiling import run_python
 
-from torch_npu_inductor import TuningResult, __version__
+from torch_npu_inductor import TuningResult, __version__, installation
+from torch_npu_inductor.cli.health.doctor import findings
 
 
 def npu_inductor(*arguments, **options):
@@ -44,7 +45,22 @@ def test_doctor_names_the_fix(environment, name, fix):
 
 
 @pytest.mark.simulator
-@pytest.mark.thorough
+@pytest.mark.long
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_on_an_untested_release_doctor_tries_eager_mode(monkeypatch, is_broken):
+    real = installation.installed_version
+    newer = {"torch": "2.99.0+cpu", "torch-npu": "2.99.0"}
+    monkeypatch.setattr(installation, "installed_version", lambda x: newer.get(x) or real(x))
+    if is_broken:
+        monkeypatch.setenv("NPU_INDUCTOR_SIM_FAULTS", '{"error": "catlass"}')
+    *_, eager, compiled = findings()
+    assert (eager.name, eager.status) == ("eager mode", "error" if is_broken else "ok")
+    assert "2.99 is not tested" in eager.detail
+    assert (compiled.name, compiled.status) == ("torch.compile", "warning")
+
+
+@pytest.mark.simulator
+@pytest.mark.long
 def test_timing_only_gives_the_computed_times_and_stores_nothing(tmp_path):
     shapes = tmp_path / "shapes.csv"
     shapes.write_text(

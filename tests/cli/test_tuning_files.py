@@ -114,7 +114,7 @@ def test_merge_joins_files_and_leaves_them_alone(tmp_path):
         npu_inductor("merge", tmp_path / "missing.json", "-o", merged)
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, tmp_path):
     alone, together = tmp_path / "alone.json", tmp_path / "together.json"
     expected = tune(shapes, "-o", alone)
@@ -140,7 +140,7 @@ def test_two_ranks_write_what_one_process_does_and_outlive_a_dead_rank(shapes, t
     assert together.read_text() == alone.read_text()
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.simulator
 def test_ranks_that_compile_one_graph_share_the_tuning_and_agree(tmp_path):
     script = tmp_path / "job.py"

@@ -135,7 +135,7 @@ def test_a_bad_call_says_what_to_give(place, change, advice):
 
 
 @pytest.mark.simulator
-@pytest.mark.thorough
+@pytest.mark.long
 def test_a_slot_past_the_end_stops_the_kernel_on_ascend_950():
     script = """
         import torch, torch_npu_inductor

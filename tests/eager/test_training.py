@@ -8,7 +8,7 @@ SCRIPT = Path(__file__).with_name("lora_rank.py")
 
 
 @pytest.mark.two_devices
-@pytest.mark.thorough
+@pytest.mark.long
 def test_lora_with_checkpointing_on_two_ranks_leaves_nothing_untuned(tmp_path):
     def run(rank):
         only = {"TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS": "CATLASS"} if rank == "1" else {}

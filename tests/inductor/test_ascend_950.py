@@ -6,7 +6,7 @@ from compiling import run_python
 HERE = Path(__file__).parent
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.simulator
 def test_semantics_epilogues_and_dynamic_shapes_hold_on_the_other_architecture():
     tests = (

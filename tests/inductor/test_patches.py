@@ -40,7 +40,7 @@ def test_disable_undoes_every_patch_however_often_enable_was_called():
     assert all(old is new for old, new in zip(before, targets(), strict=True))
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 def test_patches_hold_after_torch_npu_reloads_its_backend():
     script = """
         import torch, torch_npu_inductor

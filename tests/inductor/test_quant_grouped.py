@@ -308,7 +308,7 @@ def test_the_reference_on_the_host_agrees_with_the_vendor_and_can_fail(op, dtype
         assert (reference.fault() is None) == (factor == 1)
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.simulator
 def test_on_ascend_950():
     tests = [f"{__file__}::{name}" for name in ("test_int8_experts", "test_groups_along_k")]

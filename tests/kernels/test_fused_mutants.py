@@ -30,7 +30,7 @@ class RoughCase(FusedCase):
 
 
 @on_both_architectures
-@pytest.mark.thorough
+@pytest.mark.long
 def test_the_driver_its_steps_and_operations(chip, tmp_path):
     names = (f"steps/{name}.h" for name in ("chunk", "driver", "operations", "reader", "steps"))
     mutants = mutate_folder(tmp_path, *names, shifts=SHIFTS)

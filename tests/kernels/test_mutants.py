@@ -39,7 +39,7 @@ SHIFTS = {
 
 
 @on_both_architectures
-@pytest.mark.thorough
+@pytest.mark.long
 def test_the_built_in_kernels(chip, tmp_path):
     # launch.h is left out. Its one barrier ends a kernel, as in all of CATLASS's; the simulator
     # lets every pipe finish anyway, and only a card could show that it is not needed.

@@ -252,7 +252,7 @@ def test_it_holds_one_copy_of_the_logits_or_one_chunk(keeps_logits):
     assert 1 < copies < 1.2 if keeps_logits else copies < 0.2
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.simulator
 def test_on_ascend_950():
     arguments = "-m", "pytest", "-q", __file__, "-k", "both or a_cap or extremes or mask"

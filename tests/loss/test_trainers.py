@@ -21,6 +21,7 @@ def model():
     return whole
 
 
+@pytest.mark.long
 def test_transformers_trainer_follows_the_cpu(model):
     before = launches()
     found = EXAMPLE["curves"](model, 2)

@@ -183,7 +183,7 @@ def test_the_second_release_changed_nothing_when_it_rewrote_that_file():
     assert first.whole() == second.whole()
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.simulator
 def test_the_second_releases_file_runs_strictly_on_ascend_950():
     test = f"{__file__}::test_the_second_releases_file_runs_strictly"

@@ -219,7 +219,7 @@ def test_kernels_are_still_verified_and_measured_when_aten_crashes():
 
 
 @pytest.mark.simulator
-@pytest.mark.thorough
+@pytest.mark.long
 def test_under_the_mask_2_3_workers_get_2_and_3():
     script = """
         import pathlib, torch, torch_npu_inductor
@@ -248,7 +248,7 @@ def test_under_the_mask_2_3_workers_get_2_and_3():
 
 
 @pytest.mark.simulator
-@pytest.mark.thorough
+@pytest.mark.long
 def test_by_default_only_a_users_template_runs_in_a_worker_and_may_crash_or_loop(register):
     by_default = dataclasses.replace(switches.isolation(), seconds=10)
     workers.stop_workers()

@@ -27,7 +27,7 @@ def without_figures(text):
     return " ".join(re.sub(r"0x\w+|[\d.]+|█+", "", text).split())
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 def test_each_command_works_and_prints_what_the_tutorial_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S)
