@@ -44,11 +44,12 @@ def model_of(kind, layers, **sizes):
     return model
 
 
-def decoded(model, forward, steps=3):
-    """Of two sequences at different positions: logits, caches, and the last step's launches."""
+def decoded(model, forward, batch=2, steps=3):
+    """Of sequences at different positions: logits, caches, and the last step's launches."""
     cache, device = transformers.StaticCache(model.config, max_cache_len=LENGTH), model.device
     mask = torch.tensor([[1] * LENGTH, [0, 0] + [1] * (LENGTH - 2)])
     tokens, positions = torch.arange(2 * LENGTH).view(2, -1), (mask.cumsum(1) - 1).clamp(min=0)
+    tokens, mask, positions = (x[-batch:] for x in (tokens, mask, positions))
     logits, start = [], LENGTH - steps
     for span in slice(start), *(slice(i, i + 1) for i in range(start, LENGTH)):
         given = (x.contiguous().to(device) for x in (tokens[:, span], mask, positions[:, span]))
@@ -67,13 +68,13 @@ def assert_close(got, expected):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(
-    "mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.thorough)]
+    "mode, batch", [("default", 1), pytest.param("reduce-overhead", 2, marks=pytest.mark.thorough)]
 )
-def test_a_layer_of_qwen3_is_seven_launches_up_to_the_caches_last_slot(predicted, mode):
+def test_a_layer_of_qwen3_is_seven_launches_up_to_the_caches_last_slot(predicted, mode, batch):
     model = model_of("qwen3", 2)
     on_npu = copy.deepcopy(model).npu()
-    got, launched = decoded(on_npu, torch.compile(on_npu, mode=mode, fullgraph=True))
-    assert_close(got, decoded(model, model)[0])
+    got, launched = decoded(on_npu, torch.compile(on_npu, mode=mode, fullgraph=True), batch)
+    assert_close(got, decoded(model, model, batch)[0])
     counts = [count_of(x, launched) for x in ("catlass", "rotate_and", "attention", "advance")]
     assert counts == [2 * 4 + 1, 2, 2, 1]
     # The norm before each layer and before the head.

@@ -34,6 +34,7 @@ from torch_npu_inductor.inductor.fusion.matmuls import (
     Matmul,
     are_same,
     before_reshapes,
+    fills,
     is_recomputed,
     users_past_reshapes,
 )
@@ -193,7 +194,7 @@ class Epilogue:
         if _is_comparison(node) and not self._compares_exactly(node):
             return None
         inner = (each for each in node.all_input_nodes if each in self.trees)
-        if not all(are_same(each.meta["val"].shape, value.shape) for each in inner):
+        if not all(fills(each.meta["val"].shape, value.shape) for each in inner):
             return None
         found = derivative_ending_in(node)
         if found and all(map(self.matmuls[0].is_quiet_until, found.nodes)):

@@ -131,6 +131,14 @@ def are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 
 
+def fills(shape: Any, whole: Any) -> bool:
+    """Whether `shape` broadcasts to `whole` and repeats nothing.
+
+    torch_npu drops a view that only adds leading axes of size 1, as at a batch of one token.
+    """
+    return are_same([*[1] * (len(whole) - len(shape)), *shape], whole)
+
+
 def _operand(node: fx.Node) -> Any:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor):

@@ -17,6 +17,7 @@ from torch_npu_inductor.inductor.fusion.matmuls import (
     Matmul,
     are_same,
     before_reshapes,
+    fills,
     item_of,
     origin_of,
     users_past_reshapes,
@@ -104,7 +105,7 @@ def _with_its_residual(found: Found, is_stored: IsStored) -> Found:
         return found
     terms, value = total.all_input_nodes, value_of(total)
     are_alike = all(
-        torch.is_tensor(x) and x.dtype == value.dtype and are_same(x.shape, value.shape)
+        torch.is_tensor(x) and x.dtype == value.dtype and fills(x.shape, value.shape)
         for x in map(value_of, terms)
     )
     if len(terms) != 2 or total.kwargs or not are_alike:
