@@ -138,6 +138,14 @@ def test_a_norm_joins_the_gated_unit_that_alone_reads_it(unbuilt, function, befo
     assert fused_steps(function, *inputs) == [(*before, "silu", "mul")]
 
 
+def test_so_it_does_for_one_token_whose_views_torch_npu_moves(unbuilt):
+    def layer(x, residual, gamma, weights):
+        return with_residual(x.view(1, 1, -1), residual, gamma, weights)
+
+    inputs = seeded(1, HIDDEN), seeded(1, 1, HIDDEN), seeded(HIDDEN), seeded(2, 32, HIDDEN) / 4
+    assert fused_steps(layer, *inputs) == [("add_rms_norm", "silu", "mul")]
+
+
 def test_the_vendors_norm_joins_the_quantisers_of_w8a8_layers(unbuilt):
     weight, scale = in_fractals(integers(HIDDEN, 32).npu()), scales(32, size=2**-7).npu()
 

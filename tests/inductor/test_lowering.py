@@ -76,7 +76,8 @@ def test_matmuls_in_the_branches_of_a_cond():
 
     run = compile_and_check(branch, torch.tensor(False), seeded(24, 32), seeded(32, 32))
     assert [result.backend for result in run.results] == ["catlass", "catlass"]
-    assert count_of(run.results[1].kernel, run.launched) == 1
+    (taken,) = (result for result in run.results if result.k == 16)
+    assert count_of(taken.kernel, run.launched) == 1
 
 
 @pytest.mark.simulator

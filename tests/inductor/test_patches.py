@@ -25,7 +25,8 @@ def assert_requests_use_our_mixin():
     for request in REQUESTS:
         assert request.do_bench is NPUDeviceBenchmarkMixin.do_bench
         assert not issubclass(request, autotune_process.GPUDeviceBenchmarkMixin)
-    assert autotune_process.CUDA_VISIBLE_DEVICES == "ASCEND_RT_VISIBLE_DEVICES"
+    table = getattr(autotune_process, "_visible_device_env_var_maps", {})
+    assert table.get("npu", autotune_process.CUDA_VISIBLE_DEVICES) == "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def test_disable_undoes_every_patch_however_often_enable_was_called():
@@ -83,6 +84,9 @@ def test_enable_and_disable_reach_a_function_that_is_compiled_already():
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(
+    installation.release("torch-npu") == "2.14", reason="its backend fails on a CPU's mm without us"
+)
 def test_cpu_graphs_have_the_same_code_with_and_without_enable():
     def model(x, w, bias):
         return torch.addmm(bias, x, w).relu(), x[:1] @ w, torch.bmm(x[None], w[None])

@@ -161,6 +161,19 @@ def _enable_in_workers(environment: Function) -> Function:
     }
 
 
+def _workers_mask() -> Patch:
+    """torch 2.14 has a table of these variables, and 2.13 one constant."""
+    table = getattr(autotune_process, "_visible_device_env_var_maps", None)
+    return Patch(
+        "autotune_process's variable for visible devices",
+        lambda: autotune_process if table is None else table,
+        "CUDA_VISIBLE_DEVICES" if table is None else "npu",
+        lambda _: _OurName(MASK_VARIABLE),
+        looks_right=lambda name: name in (ABSENT, "CUDA_VISIBLE_DEVICES", MASK_VARIABLE),
+        why="workers are masked with Ascend's variable",
+    )
+
+
 _STRICT_SUM = Patch(
     "lowering.make_reduction",
     lambda: lowering,
@@ -244,14 +257,7 @@ PATCHES = (
         looks_right=lambda theirs: theirs is ABSENT or callable(theirs),
         why="what `register_benchmarker` does, which has no undo",
     ),
-    Patch(
-        "autotune_process.CUDA_VISIBLE_DEVICES",
-        lambda: autotune_process,
-        "CUDA_VISIBLE_DEVICES",
-        lambda _: _OurName(MASK_VARIABLE),
-        looks_right=lambda name: name in ("CUDA_VISIBLE_DEVICES", MASK_VARIABLE),
-        why="workers are masked with Ascend's variable",
-    ),
+    _workers_mask(),
     Patch(
         "TuningProcessPool.get_device_list",
         lambda: autotune_process.TuningProcessPool,
