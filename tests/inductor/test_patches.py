@@ -17,10 +17,6 @@ REQUESTS = [
 ]
 
 
-def targets():
-    return [_read(patch.owner(), patch.name) for patch in patches.declared()]
-
-
 def assert_requests_use_our_mixin():
     for request in REQUESTS:
         assert request.do_bench is NPUDeviceBenchmarkMixin.do_bench
@@ -31,6 +27,11 @@ def assert_requests_use_our_mixin():
 
 def test_disable_undoes_every_patch_however_often_enable_was_called():
     torch_npu_inductor.disable()
+    declared = patches.declared()  # A library's patch is listed only until it is applied.
+
+    def targets():
+        return [_read(patch.owner(), patch.name) for patch in declared]
+
     before = targets()
     for _ in range(2):
         torch_npu_inductor.enable()

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from torch._inductor import config, lowering, scheduler, utils
+from torch._inductor import config, scheduler, utils
 
+from torch_npu_inductor.compat import mends
 from torch_npu_inductor.compat.config import keeping_switches_unset
-from torch_npu_inductor.installation import release
+from torch_npu_inductor.compat.inductor import load_npu_backend
 
 # On npu these read their offsets on the host, which ends a capture with an error.
 _HOST_LOOPS = (
@@ -29,25 +30,11 @@ def or_loops_on_the_host(is_unsafe: Callable[..., bool]) -> Callable[..., bool]:
     return check
 
 
-def lacks_strict_sum() -> bool:
-    return release("torch-npu") == "2.14"
-
-
-def taking_strict_sum(make_reduction: Callable[..., Any]) -> Callable[..., Any]:
-    def make(
-        reduction_type: str, override_return_dtype: Any = None, *, strict_sum: bool = False
-    ) -> Any:
-        # Inductor sets it only for tensors on CUDA, beside which torch_npu does not load.
-        return make_reduction(reduction_type, override_return_dtype)
-
-    return make
-
-
 @contextlib.contextmanager
 def able_to_compile() -> Iterator[None]:
     """Offers ATen where only CATLASS is named, and hides CI, under which fallbacks are errors.
 
-    It also keeps loops on the host out of captured graphs, and lets torch_npu 2.14 lower a sum.
+    It also keeps loops on the host out of captured graphs, and mends torch_npu 2.14.
     """
     with contextlib.ExitStack() as undo:
 
@@ -58,12 +45,10 @@ def able_to_compile() -> Iterator[None]:
             undo.callback(os.environ.__setitem__, "CI", ci)
         wrap(utils, "_use_autotune_backend", lambda named: lambda x: x == "ATEN" or named(x))
         wrap(scheduler, "is_cudagraph_unsafe_op", or_loops_on_the_host)
-        if lacks_strict_sum():
-            # Each load of torch_npu's backend copies its function over Inductor's.
-            from torch_npu._inductor import lowering as npu_lowering
-
-            wrap(npu_lowering, "make_reduction", taking_strict_sum)
-            wrap(lowering, "make_reduction", taking_strict_sum)
+        if mends.are_needed():
+            load_npu_backend()
+        for mend in mends.mends():
+            wrap(mend.owner(), mend.attribute, mend.wrap)
         # This list misses `_grouped_mm`, but it keeps an earlier, failing graph from being found.
         uncaptured = [*config.custom_should_partition_ops, *_HOST_LOOPS]
         with keeping_switches_unset(), config.patch(custom_should_partition_ops=uncaptured):

@@ -20,7 +20,7 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.runtime import benchmarking
 
 from torch_npu_inductor import settings
-from torch_npu_inductor.compat.baseline import lacks_strict_sum, taking_strict_sum
+from torch_npu_inductor.compat.mends import Mend, mends
 from torch_npu_inductor.device.masks import MASK_VARIABLE
 from torch_npu_inductor.inductor import graph_cache, hooks, rewrites, switches
 from torch_npu_inductor.inductor.as_eager import casts, patterns
@@ -174,22 +174,16 @@ def _workers_mask() -> Patch:
     )
 
 
-_STRICT_SUM = Patch(
-    "lowering.make_reduction",
-    lambda: lowering,
-    "make_reduction",
-    taking_strict_sum,
-    looks_right=takes("reduction_type", "override_return_dtype"),
-    why="torch_npu 2.14.0's lacks the `strict_sum` that torch passes, so no sum compiles",
-)
+def _mended(mend: Mend) -> Patch:
+    check = takes(*mend.parameters)
+    return Patch(mend.name, mend.owner, mend.attribute, mend.wrap, check, mend.why)
 
 
 def backend_patches() -> list[Patch]:
     """torch_npu's backend adds passes, and changes the decompositions, as it loads."""
     known = decomposition.decompositions
     kept = [_kept_as_matmul(o, op) for o in operators().values() for op in o.targets if op in known]
-    sums = [_STRICT_SUM] if lacks_strict_sum() else []
-    return [*kept, *sums, *as_eager.backend_patches(), *graph_trees.PATCHES]
+    return [*kept, *map(_mended, mends()), *as_eager.backend_patches(), *graph_trees.PATCHES]
 
 
 PATCHES = (
