@@ -1,4 +1,4 @@
-"""Where the Inductor backend of torch_npu 2.14.0 lags behind torch 2.14, and so fails without us."""
+"""Where the Inductor backend of torch_npu 2.14.0 lags behind torch 2.14, and fails without us."""
 
 import sys
 from collections.abc import Callable
