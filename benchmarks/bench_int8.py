@@ -2,7 +2,7 @@
 
     python benchmarks/bench_int8.py in_model_ops.csv serving_kernels.csv [--candidates N]
 
-docs/clock.md describes the tables. This sets an estimate against a measurement.
+docs/internals/clock.md describes the tables. This sets an estimate against a measurement.
 """
 
 import argparse

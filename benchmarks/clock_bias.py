@@ -2,7 +2,7 @@
 
     python benchmarks/clock_bias.py open_kernels.csv
 
-docs/clock.md describes the table and the method.
+docs/internals/clock.md describes the table and the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/clock_error.py tile_sweeps.csv
 
-docs/clock.md describes the table and the method.
+docs/internals/clock.md describes the table and the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Fits the launch rule and the vendor's operators to published profiler times.
 
-It prints the error on the rows that were set aside. docs/clock.md describes the tables.
+It prints the error on the rows that were set aside. docs/internals/clock.md describes the tables.
 """
 
 import argparse
@@ -30,7 +30,7 @@ ATTENTION |= {"passes": 12, "mask_passes": 3, "overlap": 3}
 OVERHEAD = {"setup_ns": 1500, "core_ns": 50, "row_ns": 50, "passes": 10}
 # This SoC's profiles are alone in being slow below 8 rows.
 SOCS = {"Ascend910B4-1": {"few_rows_slowdown": 1.5}}
-# docs/clock.md gives the source of each. MATMUL's are the kernels' clock's.
+# docs/internals/clock.md gives the source of each. MATMUL's are the kernels' clock's.
 GIVEN = {
     2201: {
         "MEMORY": {"transfer_mhz": 1850, "miss_ns": 2.1, "l2_gb_s": 192}

@@ -1,6 +1,6 @@
 """Our kernels on matmuls from inside real models, against the vendor's simulated and real times.
 
-If the clock is fair, the two ratios agree. docs/clock.md describes the table.
+If the clock is fair, the two ratios agree. docs/internals/clock.md describes the table.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Reads published profiler times of the vendor's operators. docs/clock.md describes the tables."""
+"""Reads published profiler times of the vendor's operators.
+
+docs/internals/clock.md describes the tables.
+"""
 
 import csv
 import dataclasses

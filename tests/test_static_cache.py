@@ -1,4 +1,4 @@
-"""What docs/transformers.md tells a user to do, on a small model."""
+"""What docs/serve/transformers.md tells a user to do, on a small model."""
 
 import pytest
 import torch

@@ -21,7 +21,7 @@ _DYNAMIC_M = (16, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 
 
 @dataclass(frozen=True)
 class Settings:
-    """How matmuls are tuned. docs/usage.md describes each field."""
+    """How matmuls are tuned. docs/reference/settings.md describes each field."""
 
     max_candidates: int | None = None
     time_budget_s: float | None = None

@@ -1,4 +1,4 @@
-"""How long a config's work takes at given rates. docs/search.md explains the formulas."""
+"""How long a config's work takes at given rates. docs/internals/tuner.md explains the formulas."""
 
 import functools
 from collections.abc import Sequence

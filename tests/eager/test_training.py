@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +10,7 @@ SCRIPT = Path(__file__).with_name("lora_rank.py")
 
 @pytest.mark.two_devices
 @pytest.mark.long
+@pytest.mark.skipif("without_hccl" in sys.modules, reason="this environment has no HCCL")
 def test_lora_with_checkpointing_on_two_ranks_leaves_nothing_untuned(tmp_path):
     def run(rank):
         only = {"TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS": "CATLASS"} if rank == "1" else {}

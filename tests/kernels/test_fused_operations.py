@@ -25,7 +25,7 @@ def slope_of_gelu_tanh(x):
     return slope.where(x.abs() < 1e35, math.nan)
 
 
-# The relative and absolute error that docs/epilogues.md gives.
+# The relative and absolute error that docs/reference/fusion.md gives.
 APPROXIMATE = {
     "exp": (torch.exp, 2e-7, 0),
     "gelu": (lambda x: x * torch.special.erfc(-x / math.sqrt(2)) / 2, 1e-7, 1e-6),

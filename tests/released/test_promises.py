@@ -97,7 +97,7 @@ def test_records_keep_their_fields(name):
 
 
 def test_only_what_the_manual_names_is_pinned():
-    manual = " ".join(page.read_text() for page in (FIXTURES.parents[2] / "docs").glob("*.md"))
+    manual = " ".join(page.read_text() for page in (FIXTURES.parents[2] / "docs").rglob("*.md"))
     pinned = " ".join([*NAMES.values(), *PARAMETERS.values(), *FIELDS.values()]).split()
     assert set(pinned) - set(re.findall(r"\w+", manual)) == set()
 

@@ -1,4 +1,4 @@
-"""Runs docs/templates.md from top to bottom."""
+"""Runs docs/write/templates.md from top to bottom."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from torch_npu_inductor.cli import app
 
-TUTORIAL = Path(__file__).parents[2] / "docs/templates.md"
+TUTORIAL = Path(__file__).parents[2] / "docs/write/templates.md"
 
 
 def run_line(line):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch_npu_inductor.native.kernel_text import Cores, code_of
 
 LACKS = "the simulator's Ascend C has no"
-_ADVICE = "If that is spelled right, it needs a card; docs/ascendc.md lists what is simulated."
+_ADVICE = "If that is spelled right, it needs a card; docs/write/ascendc.md says what is simulated."
 _ERROR = re.compile(r"^(?P<place>.*?:\d+)(?::\d+)?: (?:fatal )?error: (?P<text>.*)", re.MULTILINE)
 _SUGGESTION = re.compile(r"; did you mean .*|^.*note: suggested alternative.*\n", re.MULTILINE)
 _HEADERS = (

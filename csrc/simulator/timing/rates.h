@@ -1,4 +1,4 @@
-// What each instruction costs on its pipe. docs/clock.md gives the source of every figure.
+// What each instruction costs on its pipe. docs/internals/clock.md has the source of each figure.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-"""How long the vendor's fused attention takes. docs/clock.md gives the fit and its error.
+"""How long the vendor's fused attention takes. docs/internals/clock.md gives the fit and its error.
 
 The cube's two products, the vector cores' softmax and the reads from HBM overlap in part.
 """

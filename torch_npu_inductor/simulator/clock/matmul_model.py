@@ -1,6 +1,6 @@
 """How long the vendor's matmul takes: the tile that finishes first on the chip's cores.
 
-It is a plain kernel under the rules of the kernels' clock. docs/clock.md gives its error.
+It is a plain kernel under the rules of the kernels' clock. docs/internals/clock.md gives its error.
 """
 
 import dataclasses

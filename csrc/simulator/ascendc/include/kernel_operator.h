@@ -1,5 +1,5 @@
 // Ascend C for the host compiler. These headers only pass each call on to the simulator's library,
-// which keeps kernels quick to compile. docs/ascendc.md lists what is here.
+// which keeps kernels quick to compile. docs/write/ascendc.md lists what is here.
 #pragma once
 #pragma GCC system_header
 
