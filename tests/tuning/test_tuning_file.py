@@ -394,3 +394,10 @@ def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
     with pytest.raises(BadTuningFile, match="device or a pipe"):
         TuningFile(pipe, is_serving=True).put(tuned(PLAIN))
     assert stat.S_ISFIFO(pipe.stat().st_mode) and list(tmp_path.iterdir()) == [pipe]
+
+
+def test_a_fusions_line_starts_with_a_summary_that_is_not_read():
+    line = json.loads(file_format.line_of(Entry(GATED)))
+    summary = {"op": "baddbmm", "m": 8, "n": 16, "k": 24, "epilogue": ["minimum", "mul"]}
+    assert dict(list(line.items())[:5]) == summary
+    assert file_format.problem_in(json.dumps(line | {"m": 1, "epilogue": []})) == GATED

@@ -82,7 +82,9 @@ _BOUNDED: dict[str, Any] = {
 }
 
 
-def _checked_form(kind: Any, bounded: dict[str, Any], without: str = "") -> Any:
+def _checked_form(
+    kind: Any, bounded: dict[str, Any], without: str = "", ignored: Iterable[str] = ()
+) -> Any:
     """As `kind`, but with bounds, with no unknown fields, and several times as fast to make."""
     fields: Any = [
         (each.name, bounded.get(each.name, each.type))
@@ -90,6 +92,7 @@ def _checked_form(kind: Any, bounded: dict[str, Any], without: str = "") -> Any:
         for each in dataclasses.fields(kind)
         if each.name != without
     ]
+    fields += [(name, Any, None) for name in ignored]
     checks = {"__post_init__": _has_strides} if bounded else {}
     return msgspec.defstruct(kind.__name__, fields, namespace=checks, forbid_unknown_fields=True)
 
@@ -103,7 +106,8 @@ _PARTS: dict[str, Any] = {
     "terms": tuple[_CheckedProblem | None, ...],  # type: ignore[valid-type]
     "inputs": tuple[_CheckedInput, ...],  # type: ignore[valid-type]
 }
-_CheckedFusion = _checked_form(Fusion, _PARTS)
+_SUMMARY = "op", "m", "n", "k", "epilogue"
+_CheckedFusion = _checked_form(Fusion, _PARTS, ignored=_SUMMARY)
 _CheckedCall = _checked_form(KernelCall, {})
 _CHECKED = {Problem: _CheckedProblem, Fusion: _CheckedFusion, KernelCall: _CheckedCall}
 _Kind = TypeVar("_Kind")
@@ -282,10 +286,18 @@ def entries_in(contents: Contents) -> Iterable[Entry]:
 
 
 def line_of(entry: Entry) -> bytes:
-    fields = problem_fields(entry.problem)
+    fields = _summary(entry.problem) | problem_fields(entry.problem)
     if entry.measurements:
         fields = {"problem": fields, "outcome": msgspec.to_builtins(_abridged(entry.measurements))}
     return json.dumps(fields).encode()
+
+
+def _summary(problem: AnyProblem) -> dict[str, Any]:
+    """For people and their scripts, a fusion's line starts as a matmul's does. It is never read."""
+    if not isinstance(problem, Fusion):
+        return {}
+    first, n = problem.matmuls[0], sum(matmul.n for matmul in problem.matmuls)
+    return dict(zip(_SUMMARY, (first.op, first.m, n, first.k, problem.names), strict=True))
 
 
 def _abridged(measurements: Measurements) -> Measurements:

@@ -36,6 +36,8 @@ def with_fusion(line: msgspec.Raw, is_tuned: bool, as_json: Callable[[Any], Any]
     problem = entry.get("problem") if is_tuned else entry
     if not (isinstance(problem, dict) and problem.keys() & old_fusions.FIELDS):
         return line
+    if "matmuls" in problem:  # Today's, whose summary has an `epilogue` too.
+        return line
     fields = as_json(old_fusions.upgraded(problem))
     return msgspec.Raw(msgspec.json.encode({**entry, "problem": fields} if is_tuned else fields))
 
