@@ -10,7 +10,8 @@ from catlass_templates.graph.fusion import Computation, Fusion, first_matmul
 from catlass_templates.problem import Role
 
 _TALLEST_TILE = 256
-_ROWS_OF_A_TOKEN = 8  # The experts that Qwen3 and DeepSeek-V3 send a token to.
+# Qwen3 and DeepSeek-V3 send a token to 8 experts, of which one rank among several has one or two.
+_ROWS_OF_A_TOKEN = 2, 8
 
 Sized = TypeVar("Sized", bound=Computation)
 
@@ -28,11 +29,11 @@ def serving(sizes: Sequence[int], m: int) -> int:
 def for_groups(sizes: Sequence[int], groups: int) -> list[int]:
     """`sizes`, doubled on until each group fills a tile: it is a group's rows that pick one.
 
-    With fewer rows than groups, each row reads a weight of its own, so one token's get a size too.
+    With fewer rows than groups, each row reads a weight of its own, so one token's get sizes too.
     """
     longer = [*sizes]
-    if longer and _ROWS_OF_A_TOKEN < longer[0] < groups:
-        longer.insert(0, _ROWS_OF_A_TOKEN)
+    if longer and groups > _ROWS_OF_A_TOKEN[-1]:
+        longer[:0] = [size for size in _ROWS_OF_A_TOKEN if size < longer[0]]
     while longer and longer[-1] < groups * _TALLEST_TILE:
         longer.append(2 * longer[-1])
     return longer
