@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("--model", default="Qwen3-8B", choices=bench_decoding.MODELS)
     parser.add_argument("--dtype", nargs="+", default=["bf16", "w8a8"], choices=["bf16", "w8a8"])
     parser.add_argument("--batch", default=8, type=int)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     asked, processes = parser.parse_args(), multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
     for dtype in asked.dtype:

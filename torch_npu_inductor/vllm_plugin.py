@@ -6,6 +6,8 @@ import torch
 
 from torch_npu_inductor import __version__, eager, settings
 
+_FROM_TRANSFORMERS = "vllm.model_executor.models.transformers"
+
 
 def register() -> None:
     """In eager mode, tunes ahead of requests, and fuses the decoder layers that vLLM builds."""
@@ -26,8 +28,14 @@ def _watch_modules() -> None:
 
 
 def _added(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-    is_vllms = type(module).__module__.startswith("vllm")
-    if is_vllms and hasattr(module, "self_attn") and eager.current:
+    if not eager.current:
+        return
+    if type(module).__module__.startswith("vllm") and hasattr(module, "self_attn"):
         from torch_npu_inductor.decoding.vllm_layers import fuse
 
         fuse(module)
+    # This comes last, when vLLM has put its own modules into the model.
+    elif name == "logits_processor" and type(parent).__module__ == _FROM_TRANSFORMERS:
+        from torch_npu_inductor.decoding.vllm_layers import fuse_transformers
+
+        fuse_transformers(parent.model)

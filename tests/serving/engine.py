@@ -45,6 +45,13 @@ def generate(model, prompts, tuned, **options):
         return pool.submit(_generate, str(model), prompts, tuned, LIMITS | options).result()
 
 
+def _so_far(worker):
+    import torch_npu_inductor
+    from torch_npu_inductor.simulator import control
+
+    return control.counters(), torch_npu_inductor.report()
+
+
 def _generate(model, prompts, tuned, options):
     from unittest import mock
 
@@ -52,28 +59,28 @@ def _generate(model, prompts, tuned, options):
     import vllm
 
     import torch_npu_inductor
-    from torch_npu_inductor.simulator import control
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if tuned:
+        os.environ["NPU_INDUCTOR_EAGER"] = "1"  # For ranks in processes of their own.
         torch_npu_inductor.enable(eager=True, max_candidates=1)
     llm = vllm.LLM(model, **options)
     greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=2)
-    graph, before = torch.npu.NPUGraph, control.counters()
-    at_start = len(torch_npu_inductor.report())
+    graph, (before, at_start) = torch.npu.NPUGraph, llm.collective_rpc(_so_far)[0]
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
         requests = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
+    after, report = llm.collective_rpc(_so_far)[0]
     from vllm_ascend.ascend_config import get_ascend_config
 
     answers = [request.outputs[0] for request in requests]
     return Generated(
         [list(answer.token_ids) for answer in answers],
         [[{t: p.logprob for t, p in step.items()} for step in a.logprobs] for a in answers],
-        (control.counters() - before).launches,
+        (after - before).launches,
         replay.call_count,
         llm.llm_engine.vllm_config.cache_config.num_gpu_blocks,
-        torch_npu_inductor.report(),
+        report,
         get_ascend_config().enable_cpu_binding,
         llm.llm_engine.vllm_config.cache_config.resolved_gpu_memory_utilization,
-        torch_npu_inductor.report()[at_start:],
+        report[len(at_start) :],
     )

@@ -30,9 +30,11 @@ def test_vllms_compile_cache_tells_our_layers_from_its_own(monkeypatch):
     [
         (tiny_models.dense, GRAPHS),
         (tiny_models.llama, PIECEWISE),
+        (tiny_models.qwen2, GRAPHS),
         (tiny_models.dense, NO_GRAPHS | {"tensor_parallel_size": 2}),
+        (tiny_models.llama, NO_GRAPHS | {"tensor_parallel_size": 2}),
     ],
-    ids=["qwen3", "llama-piecewise", "two-ranks"],
+    ids=["qwen3", "llama-piecewise", "qwen2", "qwen3-two-ranks", "llama-two-ranks"],
 )
 def test_fused_layers_pick_the_tokens_of_transformers(save, options, tmp_path):
     model = save(tmp_path).float()
@@ -46,6 +48,7 @@ def test_fused_layers_pick_the_tokens_of_transformers(save, options, tmp_path):
         count_of("rotate_and_cache", served.launched) == NEW_TOKENS * model.config.num_hidden_layers
     )
     assert not count_of("scatter_pa", served.launched)
+    assert served.launched.get("aten::add", 0) <= NEW_TOKENS  # Only the last layer's residual.
 
 
 class Layer(torch.nn.Module):
@@ -70,3 +73,23 @@ def test_a_layer_that_computes_anything_else_is_left_alone():
 
     layers = Layer(), Layer(0.22), Layer(1.0, "post_feedforward_layernorm")
     assert list(map(is_usual_layer, layers)) == [True, False, False]
+
+
+class Chain(torch.nn.Module):
+    def __init__(self, between=lambda x: x, angles_of=lambda angles: angles):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Identity() for _ in range(3))
+        self.between, self.angles_of = between, angles_of
+
+    def forward(self, inputs_embeds, position_ids, use_cache):
+        x, angles = inputs_embeds, self.rotary_emb(inputs_embeds, position_ids)
+        for layer in self.layers:
+            x = layer(self.between(x), position_embeddings=self.angles_of(angles))
+        return self.norm(x)
+
+
+def test_layers_leave_their_sum_to_the_next_only_if_nothing_comes_between():
+    from torch_npu_inductor.decoding.vllm_forms import only_chains_its_layers
+
+    models = Chain(), Chain(lambda x: x.mul_(1)), Chain(angles_of=lambda angles: [angles])
+    assert list(map(only_chains_its_layers, models)) == [True, False, False]

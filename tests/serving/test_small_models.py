@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from compiling import count_of
 from serving import tiny_models
-from serving.engine import GRAPHS, generate
+from serving.engine import GRAPHS, NEW_TOKENS, generate
 
+LAYERS = tiny_models.SIZES["num_hidden_layers"]
 PROMPTS = [[5, 6, 7, 8, 9], list(range(100, 108))]
 TIE = 2**-4  # Two steps of bf16 between logits from 4 to 8, which these models' largest are.
 
@@ -13,10 +15,11 @@ TIE = 2**-4  # Two steps of bf16 between logits from 4 to 8, which these models'
     ("save", "operator"),
     [
         (tiny_models.w8a8, "npu::npu_quant_matmul"),
+        (tiny_models.w8a8_llama, "npu::npu_quant_matmul"),
         (tiny_models.experts, "npu::npu_grouped_matmul"),
         (tiny_models.w8a8_experts, "_C_ascend::grouped_matmul_swiglu_quant_weight_nz"),
     ],
-    ids=["w8a8", "experts", "w8a8_experts"],
+    ids=["w8a8", "w8a8_llama", "experts", "w8a8_experts"],
 )
 def test_tokens_are_the_same_up_to_ties(save, operator, tmp_path):
     save(tmp_path)
@@ -31,6 +34,7 @@ def test_tokens_are_the_same_up_to_ties(save, operator, tmp_path):
     assert operator in stock.launched
     assert [(each.op, each.reason) for each in tuned.report if each.backend != "catlass"] == []
     assert not {operator, "aten::matmul", "aten::mm"} & set(tuned.launched)
+    assert count_of("rotate_and_cache", tuned.launched) == NEW_TOKENS * LAYERS
     assert tuned.cache_blocks >= 0.99 * stock.cache_blocks
     assert tuned.met_in_requests == []
 

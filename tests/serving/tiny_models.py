@@ -27,6 +27,16 @@ def llama(folder):
     return _saved(transformers.LlamaConfig(**SIZES, rope_parameters=scaled), folder)
 
 
+def qwen2(folder):
+    """It has biases on q, k and v."""
+    model = _saved(transformers.Qwen2Config(**SIZES), folder)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight)
+    model.save_pretrained(folder)
+    return model
+
+
 def experts(folder):
     routing = {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
     return _saved(
@@ -50,6 +60,10 @@ def gemma(folder):
     kinds = ["sliding_attention", "full_attention"]
     config = transformers.Gemma3TextConfig(**SIZES, layer_types=kinds, tie_word_embeddings=False)
     return _saved(config, folder)
+
+
+def w8a8_llama(folder):
+    w8a8(folder, llama)
 
 
 def w8a8_experts(folder):

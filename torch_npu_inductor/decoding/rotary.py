@@ -102,6 +102,11 @@ def launch(kernel: LoadedKernel, step: Step, returns_k: bool) -> list[Tensor]:
     return outputs
 
 
+def by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
 def in_torch(step: Step) -> list[Tensor]:
     """It never waits for the device, so it can be captured."""
     tokens, device = len(step.q), step.q.device
@@ -115,8 +120,7 @@ def in_torch(step: Step) -> list[Tensor]:
 
     def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
         values = (x if weight is None else normalised(x, weight, step.norm)).float()
-        first, second = values.chunk(2, -1)
-        return (values * cos + torch.cat([-second, first], -1) * sin).to(x.dtype).contiguous()
+        return by_halves(values, cos, sin).to(x.dtype).contiguous()
 
     q, k = rotated(step.q, step.q_weight), rotated(step.k, step.k_weight)
     slots, page_tokens = step.slots.long(), step.key_cache.shape[1]

@@ -5,7 +5,8 @@ Modules, parameters and their names stay as they are, so weights load and update
 
 import contextlib
 import functools
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +21,13 @@ from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl, notif
 from vllm_ascend.ops.layernorm import AscendRMSNorm
 from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod
 from vllm_ascend.ops.rotary_embedding import AscendRotaryEmbedding, AscendYaRNRotaryEmbedding
+from vllm_ascend.ops.transformers_rms_norm import AscendTPAwareRMSNorm
 from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
 from vllm_ascend.utils import enable_sp
 
+from catlass_templates.graph.fusion import Norm
 from torch_npu_inductor import settings
 from torch_npu_inductor.decoding import rotary, vllm_forms
-from torch_npu_inductor.decoding.operators import rotary_cache
 from torch_npu_inductor.device import DeviceManager
 
 ours = torch.ops.npu_inductor
@@ -33,81 +35,166 @@ _BY_TABLE = CustomOp, AscendRotaryEmbedding, AscendYaRNRotaryEmbedding
 
 
 def fuse(layer: Any) -> None:
-    config = get_current_vllm_config_or_none()
-    if not config or isinstance(layer, _Layer) or config.device_config.device_type != "npu":
-        return
-    # These wrap the linear layers later, or move tokens between ranks around them.
-    if (
-        config.lora_config
-        or enable_sp(config)
-        or config.parallel_config.prefill_context_parallel_size > 1
-    ):
-        return
-    if config.model_config.dtype not in rotary.DTYPES or not vllm_forms.is_usual_layer(layer):
+    """A layer that vLLM itself implements."""
+    config = _config_if_fusible()
+    if not config or isinstance(layer, _Layer) or not vllm_forms.is_usual_layer(layer):
         return
     attention, mlp = layer.self_attn, layer.mlp
     if vllm_forms.is_usual_attention(attention):
-        _derive(attention, _Attention)
-        _quantise_within(attention.qkv_proj, attention.o_proj)
-        attention.takes_norm = _takes_norm(layer.input_layernorm, attention.qkv_proj) and _is_int8(
-            attention.qkv_proj
-        )
-        attention.rotates_within = _can_rotate_within(attention, config.model_config.dtype)
-        if attention.rotates_within:
-            attention.attn.impl.__class__ = _RotatingImpl
-            attention.attn.impl.owner = attention
-    if (
-        vllm_forms.is_usual_mlp(mlp)
-        and _is_swiglu(mlp.act_fn)
-        and _only_multiplies(mlp.gate_up_proj)
-    ):
-        _derive(mlp, _Mlp)
-        _quantise_within(mlp.down_proj)
-        mlp.takes_norm = _takes_norm(layer.post_attention_layernorm, mlp.gate_up_proj)
+        dtype = config.model_config.dtype
+        is_fusible = _can_rotate_within(attention) and _is_by_table(attention, dtype)
+        _fuse_attention(layer, rotates_within=is_fusible)
+    if vllm_forms.is_usual_mlp(mlp) and _is_gated(mlp, mlp.act_fn):
+        _fuse_mlp(layer)
     _derive(layer, _Layer)
+
+
+def fuse_transformers(model: Any) -> None:
+    """The layers of a model that vLLM takes from transformers, as it does Llama and Qwen2."""
+    config = _config_if_fusible()
+    if not config or config.model_config.is_multimodal_model:
+        return
+    layers = list(getattr(model, "layers", ()))
+    for layer in layers:
+        if (
+            vllm_forms.is_usual_transformers_layer(layer)
+            and _can_rotate_within(layer.self_attn)
+            and _is_gated(layer.mlp, getattr(layer.mlp.act_fn, "act", None))
+            and all(map(_is_plain_norm, (layer.input_layernorm, layer.post_attention_layernorm)))
+        ):
+            _fuse_attention(layer, rotates_within=True)
+            _fuse_mlp(layer)
+            _derive(layer, _TransformersLayer)
+    # A drafter reads the values between layers.
+    if layers and not config.speculative_config and vllm_forms.only_chains_its_layers(model):
+        for pair in itertools.pairwise(layers):
+            pair[0].leaves_the_sum = all(isinstance(x, _TransformersLayer) for x in pair)
+
+
+def _config_if_fusible() -> Any:
+    config = get_current_vllm_config_or_none()
+    if not config or config.device_config.device_type != "npu":
+        return None
+    # These wrap the linear layers later, or move tokens between ranks around them.
+    is_wrapped = (
+        config.lora_config
+        or enable_sp(config)
+        or config.parallel_config.prefill_context_parallel_size > 1
+    )
+    return config if config.model_config.dtype in rotary.DTYPES and not is_wrapped else None
+
+
+def _fuse_attention(layer: Any, rotates_within: bool) -> None:
+    attention, first = layer.self_attn, layer.self_attn.qkv_proj
+    _derive(attention, _Attention)
+    _quantise_within(first, attention.o_proj)
+    attention.takes_norm = _takes_norm(layer.input_layernorm, first) and _is_int8(first)
+    attention.rotates_within = rotates_within
+    if rotates_within:
+        attention.attn.impl.__class__ = _RotatingImpl
+        attention.attn.impl.owner = attention
+
+
+def _fuse_mlp(layer: Any) -> None:
+    mlp = layer.mlp
+    _derive(mlp, _Mlp)
+    _quantise_within(mlp.down_proj)
+    mlp.takes_norm = _takes_norm(layer.post_attention_layernorm, mlp.gate_up_proj)
 
 
 class _Layer(torch.nn.Module):
     def forward(
         self: Any, positions: Tensor, hidden_states: Tensor, residual: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        attention, mlp = self.self_attn, self.mlp
-        if getattr(attention, "takes_norm", False):
-            given = self.input_layernorm, attention.qkv_proj, hidden_states, residual
-            qkv, residual = _after_norm(ours.rms_norm_linear, *given)
-            x = attention.attend(positions, qkv)
-        elif residual is None:
-            x, residual = attention(positions, self.input_layernorm(hidden_states)), hidden_states
+        return _run_layer(self, self.self_attn, self.mlp, positions, hidden_states, residual)
+
+
+class _Unsummed(NamedTuple):
+    """A layer's result for the next one, whose norm adds the two."""
+
+    x: Tensor
+    residual: Tensor
+    angles: Tensor
+
+
+class _TransformersLayer(torch.nn.Module):
+    leaves_the_sum = False
+
+    def forward(self: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        attention, residual = self.self_attn, None
+        if isinstance(hidden_states, _Unsummed):
+            x, residual, angles = hidden_states
+        elif not args and _fits(kwargs.get("position_embeddings"), hidden_states, attention):
+            x, angles = hidden_states[0], torch.cat(kwargs["position_embeddings"])
         else:
-            x, residual = self.input_layernorm(hidden_states, residual)
-            x = attention(positions, x)
-        if getattr(mlp, "takes_norm", False):
-            given = self.post_attention_layernorm, mlp.gate_up_proj, x, residual
-            x, residual = _after_norm(ours.rms_norm_swiglu_linear, *given)
-            return mlp.down_proj(x)[0], residual
-        x, residual = self.post_attention_layernorm(x, residual)
-        return mlp(x), residual
+            return super().forward(hidden_states, *args, **kwargs)
+        # vLLM has bound a `forward` of its own to each, which the line above needs.
+        attend = functools.partial(_Attention.forward, attention)
+        mlp = functools.partial(_Mlp.forward, self.mlp)
+        x, residual = _run_layer(self, attend, mlp, angles, x, residual)
+        if self.leaves_the_sum and not self._forward_hooks:
+            return _Unsummed(x, residual, angles)
+        return (residual + x)[None]
+
+
+def _fits(angles: Any, x: Tensor, attention: Any) -> bool:
+    """Whether they are cosines and sines for whole heads, of one sequence of tokens."""
+    shape = 1, x.shape[1], attention.attn.head_size
+    return (
+        isinstance(angles, tuple)
+        and len(angles) == 2
+        and x.shape[0] == 1
+        and all(each.shape == shape and each.dtype == x.dtype for each in angles)
+    )
+
+
+def _run_layer(
+    layer: Any, attend: Any, mlp: Any, positions: Tensor, x: Tensor, residual: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if getattr(layer.self_attn, "takes_norm", False):
+        given = layer.input_layernorm, layer.self_attn.qkv_proj, x, residual
+        qkv, residual = _after_norm(ours.rms_norm_linear, *given)
+        x = layer.self_attn.attend(positions, qkv)
+    elif residual is None:
+        x, residual = attend(positions, layer.input_layernorm(x)), x
+    else:
+        x, residual = layer.input_layernorm(x, residual)
+        x = attend(positions, x)
+    if getattr(layer.mlp, "takes_norm", False):
+        given = layer.post_attention_layernorm, layer.mlp.gate_up_proj, x, residual
+        x, residual = _after_norm(ours.rms_norm_swiglu_linear, *given)
+        return _through(layer.mlp.down_proj, x), residual
+    x, residual = layer.post_attention_layernorm(x, residual)
+    return mlp(x), residual
+
+
+def _through(linear: Any, x: Tensor) -> Tensor:
+    return linear(x)[0] if linear.return_bias else linear(x)
 
 
 class _Attention(torch.nn.Module):
     def forward(self: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        return self.attend(positions, self.qkv_proj(hidden_states)[0])
+        return self.attend(positions, _through(self.qkv_proj, hidden_states))
 
     def attend(self: Any, positions: Tensor, qkv: Tensor) -> Tensor:
+        """`positions` may instead be each token's cosines and sines, as [2, tokens, size]."""
         inner = self.attn
         heads = [inner.num_heads, inner.num_kv_heads, inner.num_kv_heads]
         q, k, v = qkv.view(-1, sum(heads), inner.head_size).split(heads, 1)
         if not self.rotates_within:
-            return self.o_proj(inner(*self.rotated(positions, q, k), v.flatten(1)))[0]
+            return _through(self.o_proj, inner(*self.rotated(positions, q, k), v.flatten(1)))
         # Only within this operator are the slots known, and a piecewise graph ends before it. The
         # positions go in place of a scale that vllm-ascend does not take.
         output = q.new_empty(q.shape)
         torch.ops.vllm.unified_attention_with_output(q, k, v, output, inner.layer_name, positions)
-        return self.o_proj(output.flatten(1))[0]
+        return _through(self.o_proj, output.flatten(1))
 
     def rotated(self: Any, positions: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if hasattr(self, "q_norm"):
             q, k = self.q_norm(q), self.k_norm(k)
+        if positions.is_floating_point():
+            cos, sin = positions[:, :, None]
+            return rotary.by_halves(q, cos, sin), rotary.by_halves(k, cos, sin)
         return self.rotary_emb(positions, q.flatten(1), k.flatten(1))
 
 
@@ -126,25 +213,26 @@ class _RotatingImpl(AscendAttentionBackendImpl):
         output_scale: Tensor | None = None,
         **more: Any,
     ) -> Tensor:
-        positions, owner = output_scale, self.owner
+        positions: Any = output_scale
+        owner = self.owner
         self.has_written = positions is not None and attn_metadata is not None and len(kv_cache) > 1
         if self.has_written:
             caches = (
                 kv_cache[i].transpose(1, 2) if self.use_bnsd_kv_cache else kv_cache[i]
                 for i in (0, 1)
             )
-            norms = (
-                [owner.q_norm.weight, owner.k_norm.weight, owner.q_norm.variance_epsilon]
-                if hasattr(owner, "q_norm")
-                else []
-            )
+            has_norms = hasattr(owner, "q_norm")
+            weights = (owner.q_norm.weight, owner.k_norm.weight) if has_norms else (None, None)
+            norm = Norm(owner.q_norm.variance_epsilon if has_norms else 1e-6)
             slots = attn_metadata.slot_mapping[: attn_metadata.num_actual_tokens]
-            table = owner.rotary_emb.cos_sin_cache
-            query, key = rotary_cache(query, key, value, positions, table, *caches, slots, *norms)
-        elif attn_metadata is None:
-            rotary.KERNEL.get(
-                query.dtype, query.device
-            )  # The server is starting: no request waits.
+            if positions.is_floating_point():
+                angles, positions = positions, None
+            else:
+                angles, positions = (owner.rotary_emb.cos_sin_cache, None), positions.long()
+            given = *caches, query, key, value, *angles, *weights, positions, slots, norm, 0
+            query, key = rotary.rotate_and_cache(rotary.Step._make(given), returns_k=True)
+        elif attn_metadata is None:  # The server is starting, so no request waits for the build.
+            rotary.KERNEL.get(query.dtype, query.device)
         elif positions is not None:
             pairs = zip(owner.rotated(positions, query, key), (query, key), strict=True)
             query, key = (new.view(old.shape) for new, old in pairs)
@@ -187,7 +275,7 @@ class _Mlp(torch.nn.Module):
             x = ours.w8a8_swiglu_linear(x, first.weight, first.weight_scale, first.bias)
         else:
             x = ours.swiglu_linear(x, first.weight, None, first.bias)
-        return self.down_proj(x)[0]
+        return _through(self.down_proj, x)
 
 
 class _Scheme(AscendW8A8DynamicLinearMethod):
@@ -239,16 +327,21 @@ def _only_multiplies(linear: Any) -> bool:
     return (is_plain or _is_int8(linear)) and not (linear.gather_output or linear.skip_bias_add)
 
 
-def _is_swiglu(activation: Any) -> bool:
+def _is_gated(mlp: Any, activation: Any) -> bool:
     return (
-        type(activation).forward_native is SiluAndMul.forward_native
-        if isinstance(activation, SiluAndMul)
-        else False
+        isinstance(activation, SiluAndMul)
+        and type(activation).forward_native is SiluAndMul.forward_native
+        and _only_multiplies(mlp.gate_up_proj)
     )
 
 
 def _is_plain_norm(norm: Any) -> bool:
-    return type(norm) is AscendRMSNorm and norm.bias is None and norm.variance_size_override is None
+    return (
+        type(norm) in (AscendRMSNorm, AscendTPAwareRMSNorm)
+        and norm.bias is None
+        and norm.variance_size_override is None
+        and norm.weight.numel() > 0
+    )
 
 
 def _takes_norm(norm: Any, linear: Any) -> bool:
@@ -257,8 +350,8 @@ def _takes_norm(norm: Any, linear: Any) -> bool:
     return is_alike and _only_multiplies(linear) and not settings.is_batch_invariant()
 
 
-def _can_rotate_within(attention: Any, dtype: torch.dtype) -> bool:
-    inner, embedding = attention.attn, attention.rotary_emb
+def _can_rotate_within(attention: Any) -> bool:
+    inner = attention.attn
     norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
     return (
         type(inner) is Attention
@@ -267,12 +360,19 @@ def _can_rotate_within(attention: Any, dtype: torch.dtype) -> bool:
         and inner.kv_sharing_target_layer_name is None
         and inner.attn_backend.forward_includes_kv_cache_update
         and inner.head_size == inner.head_size_v in rotary.HEAD_SIZES
-        and isinstance(embedding, RotaryEmbedding)
+        and all(_is_plain_norm(x) and x.weight.shape == (inner.head_size,) for x in norms)
+        and len({x.variance_epsilon for x in norms}) <= 1
+    )
+
+
+def _is_by_table(attention: Any, dtype: torch.dtype) -> bool:
+    """Whether its embedding rotates whole heads by halves, with angles that it looks up."""
+    embedding, size = attention.rotary_emb, attention.attn.head_size
+    return (
+        isinstance(embedding, RotaryEmbedding)
         and type(embedding).forward is RotaryEmbedding.forward
         and type(embedding).forward_native is RotaryEmbedding.forward_native
         and type(embedding).forward_oot in (each.forward_oot for each in _BY_TABLE)
         and embedding.is_neox_style
-        and (embedding.rotary_dim, embedding.cos_sin_cache.dtype) == (inner.head_size, dtype)
-        and all(_is_plain_norm(x) and x.weight.shape == (inner.head_size,) for x in norms)
-        and len({x.variance_epsilon for x in norms}) <= 1
+        and (embedding.rotary_dim, embedding.cos_sin_cache.dtype) == (size, dtype)
     )
