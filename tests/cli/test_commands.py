@@ -115,3 +115,17 @@ def test_the_version_and_a_bad_cell_do_not_wait_for_torch():
         assert said in done.stdout + done.stderr
         assert " typer\n" in done.stderr
         assert " torch\n" not in done.stderr
+
+
+def test_a_command_without_torch_says_how_to_install_it():
+    done = run_python(
+        """
+        import sys
+        from torch_npu_inductor import cli, installation
+        sys.modules["torch"] = sys.modules["torch_npu"] = None
+        installation.installed_version = lambda name: None
+        sys.argv[1:] = "tune", "8x8x8"
+        cli.main()""",
+        check=False,
+    )
+    assert done.returncode == 2 and "pip install torch==2.13.0+cpu" in done.stderr

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from torch_npu_inductor import __version__
+from torch_npu_inductor import __version__, installation
 from torch_npu_inductor.cli.authoring.check import check
 from torch_npu_inductor.cli.authoring.new import new
 from torch_npu_inductor.cli.authoring.trace import trace
@@ -16,6 +16,8 @@ from torch_npu_inductor.cli.merge import merge
 from torch_npu_inductor.cli.refresh import refresh
 from torch_npu_inductor.cli.tune import tune
 from torch_npu_inductor.errors import Error, own_error
+
+_NOT_DEPENDED_ON = "torch", "torch_npu"
 
 app = typer.Typer(
     help="Tune, write and check CATLASS matmul kernels for Ascend NPUs.",
@@ -59,8 +61,9 @@ typer.main.get_command(app).make_context("npu-inductor", ["merge"])
 def main() -> None:
     try:
         app(prog_name="npu-inductor")
-    except (Error, RuntimeError) as error:
-        if (ours := own_error(error)) is None:
+    except (Error, RuntimeError, ModuleNotFoundError) as error:
+        lacks_torch = isinstance(error, ModuleNotFoundError) and error.name in _NOT_DEPENDED_ON
+        if (ours := installation.stack_problem() if lacks_torch else own_error(error)) is None:
             raise
         print(f"error: {ours}", file=sys.stderr)
         sys.exit(2)
