@@ -31,11 +31,11 @@ def _added(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -
     if not eager.current:
         return
     if type(module).__module__.startswith("vllm") and hasattr(module, "self_attn"):
-        from torch_npu_inductor.decoding.vllm_layers import fuse
+        from torch_npu_inductor.decoding.vllm_fusing import fuse
 
         fuse(module)
     # This comes last, when vLLM has put its own modules into the model.
     elif name == "logits_processor" and type(parent).__module__ == _FROM_TRANSFORMERS:
-        from torch_npu_inductor.decoding.vllm_layers import fuse_transformers
+        from torch_npu_inductor.decoding.vllm_fusing import fuse_transformers
 
         fuse_transformers(parent.model)

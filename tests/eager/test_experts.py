@@ -128,7 +128,7 @@ def test_experts_are_tuned_for_the_rows_that_they_get(m, ranks, bucket, in_vllm)
 
 
 def test_one_tokens_rows_have_a_bucket_where_most_experts_get_none():
-    assert size_ranges.for_groups((16, 64), 16)[:4] == [2, 8, 16, 64]
+    assert size_ranges.for_groups((16, 64), 16)[:5] == [1, 2, 8, 16, 64]
     assert size_ranges.for_groups((16, 64), 8)[:3] == [16, 64, 128]
 
 

@@ -11,7 +11,7 @@ from catlass_templates.problem import Role
 
 _TALLEST_TILE = 256
 # Qwen3 and DeepSeek-V3 send a token to 8 experts, of which one rank among several has one or two.
-_ROWS_OF_A_TOKEN = 2, 8
+_ROWS_OF_A_TOKEN = 1, 2, 8
 
 Sized = TypeVar("Sized", bound=Computation)
 

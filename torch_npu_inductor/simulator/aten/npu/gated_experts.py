@@ -144,10 +144,10 @@ def _launch(
                 results = compute(a[span], b[group], of_a[span], of_b[group])
                 for target, result in zip(targets, results, strict=True):
                     target.on_host()[span] = result
-        ranges, weights = grouped_operators.touched(*kept[:2], targets[0], spans)
+        ranges, weights = grouped_operators.touched(kept[0], kept[1], targets[0], spans)
         if not (busy and n and k):
             return operator_clock.streaming_ns(run.device, ranges)
-        ranges = [*ranges, *grouped_operators.touched(*kept[2:], targets[1], spans)[1]]
+        ranges = [*ranges, *grouped_operators.touched(kept[2], kept[3], targets[1], spans)[1]]
         rows = spans[-1].stop
         sizes = rows / len(busy), n, k, len(busy), 1
         matmul = matmul_model.Matmul(*sizes, slowdown, mixed=True).grouped()
