@@ -57,6 +57,15 @@ def test_keywords_after_a_matmul(always_fused, options, backend):
     assert backends(4) == [backend] * 4
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, torch.amax])
+def test_a_reduction_over_two_axes_with_a_third_between_them(reduce):
+    def gradient_of_a_bias(heads):
+        rows = heads.transpose(1, 2).reshape(48, 64)
+        return rows, reduce(rows, 0), reduce(heads * 2, (0, 2))
+
+    check(gradient_of_a_bias, whole(2, 2, 24, 32, dtype=torch.float32))
+
+
 def test_torch_npu_s_passes_and_decompositions():
     def steps(x, counts):
         mask, nan = x > 0, x / 0 * 0

@@ -22,6 +22,7 @@ from torch_npu_inductor.inductor.as_eager import (
     operators,
     passes,
     patterns,
+    reductions,
     writes,
 )
 from torch_npu_inductor.inductor.as_eager.nodes import uses_npu
@@ -29,6 +30,7 @@ from torch_npu_inductor.patches.patch import Patch, takes
 
 Function = Callable[..., Any]
 _MATMUL_BACKWARD = torch.ops.aten.matmul_backward.default
+_NPU_SCHEDULING = "torch_npu._inductor.codegen.scheduling"
 _NPU_PASSES = "torch_npu._inductor.fx_passes.ascend_custom_passes.register_custom_pass"
 
 
@@ -136,6 +138,17 @@ def _whole_on_npu(decompose: Function) -> Function:
     return decompose_elsewhere
 
 
+def _refusing_wrong_reductions(check: Function) -> Function:
+    @functools.wraps(check)
+    def check_kernel(self: Any, src_code: str) -> None:
+        if reductions.reduces_a_kept_axis(V.kernel):
+            # torch_npu then generates the kernel again, in Inductor's own style.
+            raise NotImplementedError("This tiling would reduce an axis of the result too.")
+        check(self, src_code)
+
+    return check_kernel
+
+
 def _npu_passes(kind: Any, level: Any) -> Patch:
     return Patch(
         f"ASCEND_CUSTOME_PASS_REGISTER[{kind}][{level}]",
@@ -169,6 +182,14 @@ def backend_patches() -> list[Patch]:
         (_MATMUL_BACKWARD, operators.with_vectors_as_matrices, "squeezes in place, and so fails"),
     ]
     return [
+        Patch(
+            "NPUTritonScheduling.make_ttir_for_check",
+            lambda: sys.modules[_NPU_SCHEDULING].NPUTritonScheduling,
+            "make_ttir_for_check",
+            _refusing_wrong_reductions,
+            looks_right=takes("self", "src_code"),
+            why="a reduction over two axes with a third between them gives wrong numbers",
+        ),
         *(_npu_passes(kind, level) for kind in registered for level in registered[kind]),
         *(_decomposition(op, replace, why) for op, replace, why in changes if op in known),
     ]

@@ -47,7 +47,7 @@ def join_in(graph: fx.Graph) -> None:
 def _store_before_heads_merge(node: fx.Node) -> None:
     """torch_npu's tiling fails on the halves of a head within a row of all heads."""
     for user in node.users:
-        if not (is_view(user) or user.target in (aten.clone.default, CAST)):
+        if not (is_view(user) or user.target in (aten.clone.default, aten.add.Tensor, CAST)):
             continue
         if user.target in (aten.reshape.default, aten.view.default, UNSAFE_VIEW) and (
             value_of(user).dim() < value_of(node).dim()
