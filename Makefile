@@ -58,7 +58,7 @@ test-torch-2.10: $(OLD)/.installed
 		--ignore tests/eager/test_custom_operators.py --ignore tests/eager/test_training.py
 
 NEW_TESTS ?= tests/eager tests/inductor tests/loss/test_compiled.py tests/loss/test_log_probs.py \
-	tests/decoding tests/workbench/test_autotune.py
+	tests/decoding tests/comparison tests/workbench/test_autotune.py
 test-torch-2.14: $(NEW)/.installed
 	$(NEW)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(SELECTED) $(NEW_TESTS)
 
@@ -73,9 +73,9 @@ types: $(READY)
 
 # The README's figures.
 bench: $(BENCH)
-	$(BIN)/python benchmarks/bench_steps.py "fine-tune Qwen3-8B" "checkpointed Qwen3" "LoRA" "decode 64 Qwen3"
+	$(BIN)/python benchmarks/bench_steps.py "fine-tune Qwen3-8B" "checkpointed Qwen3" "LoRA"
 	$(BIN)/python benchmarks/bench_vendor.py
-	NPU_INDUCTOR_SIMULATOR=on $(BIN)/python benchmarks/bench_layers.py --chip Ascend910B1 --model Qwen3-8B
+	$(MAKE) bench-vllm
 
 # A benchmark that reads the simulator's counters or clock runs on it, also where there is a card.
 bench-all: $(BENCH)
