@@ -38,7 +38,7 @@ def test_every_linear_layer_of_a_pretrained_model_runs_on_catlass(tmp_path):
 
 @pytest.mark.long
 def test_the_first_run_saves_launches_and_memory_and_prints_only_its_own_lines():
-    done = run_python(ROOT / "examples" / "first_run.py", TORCH_CPP_LOG_LEVEL="ERROR")
+    done = run_python("-u", ROOT / "examples" / "first_run.py", TORCH_CPP_LOG_LEVEL="ERROR")
     assert "The step matches" in done.stdout
     saved = dict(re.findall(r"^(Kernel launches|Peak memory).* -(\d+)%$", done.stdout, re.M))
     assert int(saved["Kernel launches"]) >= 20 and int(saved["Peak memory"]) >= 50

@@ -16,6 +16,7 @@ from torch_npu_inductor.ops.operands import torch_dtype
 # What one float32 operation may add, relative to 1 + its value. The vector unit's exp and
 # division are not correctly rounded, and activations are made of several.
 _OPERATION_ERROR = 16 * torch.finfo(torch.float32).eps
+_SLOPE_ERROR = 4e-6
 
 Leaves = Mapping[Node, Tensor]
 
@@ -61,6 +62,8 @@ def error_bound(tree: Node, given: Leaves, off_by: Leaves) -> Tensor:
             continue
         rounding = torch.finfo(_dtype(node)).eps if node.op == "cast" else 0.0
         errors[node] = value.abs() * (rounding + _OPERATION_ERROR) + _OPERATION_ERROR
+        if node.op.endswith("_backward"):  # A slope near 0 is as far off as any other.
+            errors[node] += _SLOPE_ERROR * values[node.args[0]].abs()
         for place, argument in enumerate(node.args):
             if argument in errors:
                 moved, ends = [values[each] for each in node.args], []

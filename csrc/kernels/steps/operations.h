@@ -239,7 +239,6 @@ struct GeluTanhBackward {
     AscendC::Adds(u, u, kGeluLinear, count);
     InOrder();
     AscendC::Mul(u, u, x, count);
-    InOrder();
     ThroughLogistic(scratch, to, dy, u, count);
   }
 };
@@ -271,7 +270,6 @@ struct GeluBackward {
     InOrder();
     AscendC::Exp(t, t, count);
     Clamp(size, size, 1.0f, count);  // The sign, or less where it multiplies next to nothing.
-    InOrder();
     AscendC::Mul(slope, slope, t, count);
     InOrder();
     AscendC::Muls(slope, slope, 0.398942280f, count);
