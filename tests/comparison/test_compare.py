@@ -135,6 +135,14 @@ _ZN12npu_inductor6KernelE,_ZN12npu_inductor6KernelE,2.0,N/A,N/A,N/A,N/A
 '''
 
 
+def test_what_the_vendor_won_for_the_fused_head_is_not_called_untuned():
+    weight_gradient, *_, ours = csv.DictReader(io.StringIO(FROM_A_CARD))
+    won = TuningResult("mm", 3072, 32, 64, 1, "float16", "aten", "aten.mm", False, time_us=9.0)
+    assert untuned_matmuls([weight_gradient, ours], 1, [won])
+    head = ours | {"Name": "logit_gradients<half>"}
+    assert not untuned_matmuls([weight_gradient, head], 1, [won])
+
+
 def test_a_cards_rows_give_each_matmuls_sizes_and_whether_the_vendor_won_it():
     rows = list(csv.DictReader(io.StringIO(FROM_A_CARD)))
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from torch_npu_inductor.comparison.kernel_time import KernelTime, Kind
 from torch_npu_inductor.comparison.result import UntunedMatmul
 from torch_npu_inductor.files.csv_text import unguarded
+from torch_npu_inductor.loss.matmuls import TOKENS
 from torch_npu_inductor.results import TuningResult
 from torch_npu_inductor.tuning import size_ranges
 
@@ -57,8 +58,10 @@ def untuned_matmuls(
     for row in rows:
         if _ops(row):
             times[_matmul(row)].append(float(row["Duration(us)"]))
-    found = []
+    found, has_head = [], any("logit_gradients" in row["Name"] for row in rows)
     for (op, m, n, k), each in times.items():
+        if has_head and any(_won_for_the_head(result, m, n, k) for result in results):
+            continue
         left_to_aten = [
             part
             for result in results
@@ -71,6 +74,20 @@ def untuned_matmuls(
             calls = _per_step(len(each), steps)
             found.append(UntunedMatmul(op, m, n, k, calls, sum(each) / steps, reason))
     return tuple(sorted(found, key=lambda matmul: -matmul.time_us))
+
+
+def _won_for_the_head(result: TuningResult, m: int, n: int, k: int) -> bool:
+    """The fused head tunes for a bucket of tokens and a full chunk of classes.
+
+    Its logits, the gradient of its input and that of its weight each have their tokens elsewhere.
+    """
+    rows, depth = (size_ranges.serving(TOKENS, size) for size in (m, k))
+    is_won = result.backend == "aten" and result.source != "untuned"
+    return is_won and (
+        (result.m == rows and result.k == k and result.n >= n)
+        or (result.m == rows and result.n == n and result.k >= k)
+        or (result.k == depth and result.n == n and result.m >= m)
+    )
 
 
 def _per_step(calls: int, steps: int) -> float:

@@ -23,7 +23,7 @@ from torch_npu_inductor.ops.operands import dtype_name
 from torch_npu_inductor.tuning import size_ranges
 
 # Few, since a batch's length changes at every step, and each new one tunes four matmuls.
-_TOKENS = (64, 256, 1024, 4096)
+TOKENS = (64, 256, 1024, 4096)
 _ROWS_AT_ONCE = 1024  # Where torch's operators need float32 copies.
 _PER_ROW = Strides(0, 1, 1)
 _WORTH_FEWER_LAUNCHES = 1.02
@@ -70,7 +70,7 @@ class Chunk:
 
     @property
     def _rows(self) -> int:
-        return size_ranges.serving(_TOKENS, self.tokens)
+        return size_ranges.serving(TOKENS, self.tokens)
 
     def _problem(self, m: int, n: int, k: int, layout: str, adds: bool) -> Problem:
         dtype = DType(dtype_name(self.dtype))
