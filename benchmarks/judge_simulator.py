@@ -4,7 +4,7 @@
 
 Each sample is built and run as its README says, with every check on, and its own comparison says
 whether the values are right. That runs the checkout's code. asc-devkit's samples need cmake and
-ml_dtypes, and CATLASS's need clang++.
+ml_dtypes, and CATLASS's need clang++ 16 or later.
 """
 
 import argparse

@@ -62,9 +62,14 @@ def _precompiled(arch: int, kind: str, level: str) -> tempfile.TemporaryDirector
 
 
 def _clang() -> str:
-    if path := shutil.which("clang++"):
+    path = shutil.which("clang++")
+    release = re.search(r"clang version (\d+)", builder.compiler_version(path) if path else "")
+    # Older ones will not set locals to zero, as `flags` asks.
+    if path and release and int(release[1]) >= 16:
         return path
-    raise SystemExit("CATLASS's kernels use C++ that g++ refuses. Put clang++ on the PATH.")
+    raise SystemExit(
+        "CATLASS's kernels use C++ that g++ refuses. Put clang++ 16 or later first on the PATH."
+    )
 
 
 @functools.cache

@@ -4,7 +4,7 @@
 
 SHAPES is MxNxK or a file of them, such as benchmarks/peer_shapes.csv. All times are simulated, in
 fp16 from a cold L2, and no values are computed: judge_simulator.py checks those. Our kernels were
-developed against this clock, and the peers' were not. It needs clang++.
+developed against this clock, and the peers' were not. It needs clang++ 16 or later.
 """
 
 import argparse
@@ -186,7 +186,10 @@ def main() -> None:
                     print(f"{time:10.1f}  {sample.name}", flush=True)
             ratios += [our_us / min(times)] if times else []
     if not ratios:
-        raise SystemExit("No peer ran. --peers must match a name such as 'example 00_basic'.")
+        raise SystemExit(
+            "No peer ran. See the reasons above; if there are none, --peers matched no name, "
+            "such as 'example 00_basic'."
+        )
     print(f"Our time over the best peer's, on {len(ratios)} of {len(problems)} shapes: ", end="")
     print(f"{geometric_mean(ratios):.3f} in the geometric mean, {max(ratios):.3f} at worst.")
 
