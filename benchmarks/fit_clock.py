@@ -6,6 +6,7 @@ It prints the error on the rows that were set aside. docs/internals/clock.md des
 import argparse
 import collections
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -164,7 +165,7 @@ def write(fits):
     socs = {name: own for constants in fits.values() for name, own in constants["SOCS"].items()}
     lines.append(f"SOCS: dict[str, dict[str, float]] = {socs}")
     Path(fitted.__file__).write_text("\n".join(lines))
-    subprocess.run(["ruff", "format", "--quiet", fitted.__file__], check=True)
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", fitted.__file__], check=True)
     print(f"Wrote {fitted.__file__}")
 
 

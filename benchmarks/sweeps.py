@@ -10,6 +10,7 @@ from statistics import median
 
 from catlass_templates import DType, candidates
 from catlass_templates.cost.rates import FLOAT32_SLOWDOWN, PUBLISHED
+from catlass_templates.graph.fusion import first_matmul
 from torch_npu_inductor import toolchain
 from torch_npu_inductor.device import DeviceManager
 from torch_npu_inductor.ops import operator_for
@@ -128,7 +129,7 @@ class Sweep:
         return times
 
     def floors_us(self):
-        return {c: floor_us(c, self.problem, self.chip) for c in self.configs}
+        return {c: floor_us(c, first_matmul(self.problem), self.chip) for c in self.configs}
 
 
 def floor_us(tiling, problem, chip):
