@@ -88,3 +88,11 @@ def same_device_and_stream():
     if left != default:
         npu.set_stream(default)
         pytest.fail(f"It left {left} current.")
+
+
+@pytest.fixture(autouse=True)
+def no_graph_stays_captured():
+    """Dynamo's reset leaves torch_npu's, and one forward without its backward stops all replays."""
+    yield
+    if trees := sys.modules.get("torch_npu.npu._graph_tree"):
+        trees.reset_npugraph_trees()
