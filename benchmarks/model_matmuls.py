@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from catlass_templates import DType, Problem, Strides
 from catlass_templates.epilogue_tree import PRODUCT, Node
-from catlass_templates.graph.fusion import Fusion, Input, Store
+from catlass_templates.graph.fusion import Fusion, Input
 from catlass_templates.usual_problems import GROUPED_MM, QUANT_MATMUL, dense_problem
 
 # Of m·n·k, since the simulator's work grows with it. Llama-3-8B's largest layer is just under the
@@ -81,15 +81,13 @@ def training_step(models, tokens):
 def with_epilogues(problems):
     """The same sizes in float16, with a GELU and a residual in turn."""
 
-    def fused(problem, node, *inputs):
-        return Fusion((replace(problem, dtype=HALF),), (Store(node, HALF, problem.out),), inputs)
-
     def gelu(problem):
-        return fused(problem, Node("gelu", (PRODUCT,)))
+        return Fusion.of(replace(problem, dtype=HALF, epilogue=Node("gelu", (PRODUCT,))))
 
     def residual(problem):
         added = Node("add", (PRODUCT, Node("extra", value=0)))
-        return fused(problem, added, Input(HALF, problem.out))
+        fusion = Fusion.of(replace(problem, dtype=HALF, epilogue=added))
+        return replace(fusion, inputs=(Input(HALF, problem.out),))
 
     return [fuse(problem) for fuse, problem in zip(itertools.cycle((gelu, residual)), problems)]
 
